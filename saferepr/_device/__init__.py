@@ -1,0 +1,1 @@
+"""Health, marks, witnesses, the age of an allocation, and rescue."""

@@ -1,0 +1,70 @@
+"""What the other layers may ask of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from typing import Protocol
+
+import torch
+
+WITNESS_LIMIT = 1 << 20
+
+Span = tuple[int, int]  # address, size
+Witness = tuple[int, memoryview]  # address, and the host's copy of the bytes there
+
+
+class Health(Enum):
+    HEALTHY = auto()
+    BUSY = auto()
+    DEAD = auto()
+
+
+class UnreadableError(Exception):
+    """Device memory cannot be rescued. The message is the reason, for the user."""
+
+
+class Lane(Protocol):
+    """The marks of one thread on one stream. A call lies between an odd mark and the next."""
+
+    stream: int
+    issued: int
+
+    def reached(self) -> int:
+        """The last mark that the device has passed."""
+
+    def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness] | None:
+        """Queue witnesses of `operands` and an opening mark; None if marks must stand aside.
+
+        `in_use` holds an address in each 2 MiB page that must be ready for rescue.
+        """
+
+    def leave(self) -> None:
+        """Queue the closing mark."""
+
+
+class Device(Protocol):
+    name: torch.device
+    error: str | None  # what the device died of
+    marks_failure: str | None
+
+    def health(self, wait: float = 0.0) -> Health:
+        """Launches nothing. Polls a busy device for up to `wait` seconds."""
+
+    def is_capturing(self) -> bool:
+        """Whether a graph capture forbids this thread to read or wait."""
+
+    def lane(self) -> Lane | None:
+        """The lane of this thread and its current stream."""
+
+    def passed_unwatched(self, stream: int) -> int:
+        """A time, in µs, that `stream` is known to have passed without any watched call; or 0."""
+
+    def stream_of(self, address: int) -> int | None:
+        """The stream that the memory at `address` was allocated on."""
+
+    def allocated_before(self, address: int, time_us: int) -> bool | None:
+        """Whether the block that now starts at `address` is older than that. None if unknown."""
+
+    def rescue(self, address: int, into: memoryview) -> None:
+        """Read frozen memory, or raise UnreadableError."""

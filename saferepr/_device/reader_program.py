@@ -1,0 +1,126 @@
+"""The reader: a process of its own, with a healthy context, that maps the dead one's memory.
+
+It is fed to `python -I -S -` as text, which no debugger attaches to, so it stands alone.
+A request is a line of JSON. An answer is a status, then the bytes unless they went to the window.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import mmap
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+STATUS = struct.Struct("<i")
+_NO_DEVICE, _POSIX_FD, _LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 100, 1, 1, 1, 3
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+class _DriverError(Exception):
+    pass
+
+
+def _check(status: int) -> None:
+    if status:
+        raise _DriverError(status)
+
+
+class _Mappings:
+    def __init__(self, library: str, uuid: str) -> None:
+        self.cuda = cuda = ctypes.CDLL(library)
+        self.bases: dict[str, int] = {}
+        count, context, found = c_int(), c_void_p(), ctypes.create_string_buffer(16)
+        _check(cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count)))
+        for self.device in range(count.value):
+            if not cuda.cuDeviceGetUuid_v2(found, self.device) and found.raw.hex() == uuid:
+                _check(cuda.cuDevicePrimaryCtxRetain(byref(context), self.device))
+                _check(cuda.cuCtxSetCurrent(context))
+                return
+        raise _DriverError(_NO_DEVICE)
+
+    def open_segment(self, key: str) -> None:
+        base, handle = c_uint64(), _Handle.from_buffer_copy(bytes.fromhex(key))
+        _check(self.cuda.cuIpcOpenMemHandle_v2(byref(base), handle, _LAZY_PEER_ACCESS))
+        self.bases[key] = base.value
+
+    def open_chunk(self, key: str, descriptor: int, length: int) -> None:
+        cuda, base, chunk, size, zero = (
+            self.cuda,
+            c_uint64(),
+            c_uint64(),
+            c_size_t(length),
+            c_uint64(),
+        )
+        status = cuda.cuMemImportFromShareableHandle(byref(chunk), c_void_p(descriptor), _POSIX_FD)
+        os.close(descriptor)
+        _check(status or cuda.cuMemAddressReserve(byref(base), size, zero, zero, zero))
+        _check(cuda.cuMemMap(base, size, zero, chunk, zero))
+        access = (c_int * 3)(_ON_DEVICE, self.device, _READ_WRITE)
+        _check(cuda.cuMemSetAccess(base, size, access, c_size_t(1)))
+        self.bases[key] = base.value
+
+    def copy(self, key: str, offset: int, into: memoryview) -> None:
+        if key not in self.bases:
+            self.open_segment(key)
+        target = (ctypes.c_char * len(into)).from_buffer(into)
+        source = c_uint64(self.bases[key] + offset)
+        _check(self.cuda.cuMemcpyDtoH_v2(target, source, c_size_t(len(into))))
+
+
+def _end_with(parent: int) -> None:
+    """The end of the channel says the same, but not to a thread that hangs in the driver."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _receive(channel: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    line, descriptors = b"", []
+    while not line.endswith(b"\n"):
+        if sys.platform == "win32":
+            more, passed = channel.recv(4096), []
+        else:
+            more, passed, _, _ = socket.recv_fds(channel, 4096, 1)
+        if not more:
+            os._exit(0)
+        line, descriptors = line + more, descriptors + passed
+    return json.loads(line), descriptors
+
+
+def serve(library: str, uuid: str, parent: int, end: Any, window_file: int | None) -> None:
+    if sys.platform == "win32":
+        channel = socket.fromshare(end)
+    else:
+        channel = socket.socket(fileno=end)
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    window = memoryview(b"" if window_file is None else mmap.mmap(window_file, 0))
+    try:
+        mappings = _Mappings(library, uuid)
+    except _DriverError as error:
+        channel.sendall(STATUS.pack(*error.args))
+        return
+    channel.sendall(STATUS.pack(0))
+    while True:
+        request, descriptors = _receive(channel)
+        key, size, at, reply = request["key"], request["size"], request.get("window"), b""
+        try:
+            if descriptors:
+                mappings.open_chunk(key, descriptors[0], size)
+            elif at is None:
+                mappings.copy(key, request["offset"], data := memoryview(bytearray(size)))
+                reply = data.tobytes()
+            else:
+                mappings.copy(key, request["offset"], window[at : at + size])
+            channel.sendall(STATUS.pack(0) + reply)
+        except _DriverError as error:
+            channel.sendall(STATUS.pack(*error.args))

@@ -1,0 +1,112 @@
+"""Marks and witnesses on a CUDA device. Runs inside every watched call."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Iterable, Mapping
+from ctypes import addressof, byref, c_char, c_int, c_size_t, c_uint64, c_void_p
+
+from saferepr._device import driver
+from saferepr._device.interface import WITNESS_LIMIT, Span, Witness
+from saferepr._device.saferepr_exports import Exports
+
+LANES = 4096
+_WITNESS_BLOCKS = 16
+_WORD = 0xFFFFFFFF
+_DEVICE_MAPPED = 2
+
+
+class Arena:
+    """Host memory that the device writes to: blocks of witnesses, then a word for each lane."""
+
+    def __init__(self, index: int) -> None:
+        words_at = _WITNESS_BLOCKS * WITNESS_LIMIT
+        # Never unregistered: releasing pinned memory on a dead context fails.
+        self.memory = memoryview(mmap.mmap(-1, words_at + 4 * LANES))
+        self.address = addressof(c_char.from_buffer(self.memory))
+        self.words = self.memory[words_at:].cast("I")
+        host, mapped = c_void_p(self.address), c_uint64()
+        with driver.using(index) as cuda:
+            status = cuda.cuMemHostRegister_v2(host, c_size_t(len(self.memory)), _DEVICE_MAPPED)
+            status = status or cuda.cuMemHostGetDevicePointer_v2(byref(mapped), host, 0)
+        driver.check(status, "host memory could not be pinned")
+        self.words_address = mapped.value + words_at
+        self.failure: str | None = None
+        # For each block, the mark that each lane must pass before the block is free again.
+        self._claims: list[dict[CudaLane, int]] = [{} for _ in range(_WITNESS_BLOCKS)]
+        self._block = self._used = 0
+        self._lock = threading.Lock()
+
+    def claim(self, size: int, lane: CudaLane, until: int) -> int | None:
+        """The offset of room for a witness, if there is any."""
+        with self._lock:
+            if self._used + size > WITNESS_LIMIT and not self._open_a_free_block():
+                return None
+            offset = self._block * WITNESS_LIMIT + self._used
+            self._used += size + -size % 64
+            self._claims[self._block][lane] = until
+            return offset
+
+    def _open_a_free_block(self) -> bool:
+        for block, claims in enumerate(self._claims):
+            if all(lane.reached() >= until for lane, until in claims.items()):
+                claims.clear()
+                self._block, self._used = block, 0
+                return True
+        return False
+
+
+class CudaLane:
+    def __init__(self, index: int, stream: int, word: int, arena: Arena, exports: Exports) -> None:
+        self.stream, self.issued = stream, 0
+        self._word, self._arena, self._exports = word, arena, exports
+        self._target = arena.words_address + 4 * word
+        self._cuda = driver.cuda()
+        self._write = self._cuda.cuStreamWriteValue32_v2
+        self._context = driver.context_of(index)
+        self._current, self._capturing = c_void_p(), c_int()
+        self._current_out, self._capturing_out = byref(self._current), byref(self._capturing)
+        self._elsewhere = False
+
+    def reached(self) -> int:
+        word = self._arena.words[self._word]
+        return self.issued - ((self.issued - word) & _WORD)
+
+    def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness] | None:
+        cuda, stream, arena = self._cuda, self.stream, self._arena
+        # Autograd's threads have no context, and an operand need not be on the current device.
+        cuda.cuCtxGetCurrent(self._current_out)
+        self._elsewhere = self._current.value != self._context.value
+        if self._elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
+            return None
+        try:
+            if stream:  # the default stream cannot be captured
+                status = cuda.cuStreamIsCapturing(stream, self._capturing_out)
+                if not status and self._capturing.value:
+                    return None
+            self._exports.cover(in_use)
+            self.issued = opening = self.issued + 1 | 1
+            witnesses = []
+            for address, size in operands:
+                if (at := arena.claim(size, self, opening + 1)) is not None and (
+                    not cuda.cuMemcpyDtoHAsync_v2(arena.address + at, address, size, stream)
+                ):
+                    witnesses.append((address, arena.memory[at : at + size]))
+            status = self._write(stream, self._target, opening & _WORD, 0)
+            if status and status not in driver.STICKY:
+                arena.failure = f"the driver refused them with error {status}"
+                return None
+            return witnesses
+        finally:
+            if self._elsewhere:
+                cuda.cuCtxPopCurrent_v2(self._current_out)
+
+    def leave(self) -> None:
+        self.issued += 1
+        if self._elsewhere and self._cuda.cuCtxPushCurrent_v2(self._context):
+            return
+        # A failure needs no handling: the mark never lands, which is what a fault looks like.
+        self._write(self.stream, self._target, self.issued & _WORD, 0)
+        if self._elsewhere:
+            self._cuda.cuCtxPopCurrent_v2(self._current_out)

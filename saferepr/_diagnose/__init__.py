@@ -1,0 +1,1 @@
+"""Evidence to a diagnosis, and its report."""

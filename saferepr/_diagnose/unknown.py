@@ -1,0 +1,62 @@
+"""The diagnosis of a fault with no known culprit: a span of lines, and never a blamed one."""
+
+from __future__ import annotations
+
+from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
+from saferepr._places import Location, users_location
+from saferepr._record import saferepr_wrappers as wrappers
+from saferepr._record.evidence import Evidence
+from saferepr._record.recall import scopes_of
+from saferepr._record.saferepr_wrappers import Call
+
+_GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
+_NEXT = (
+    "a replay on the CPU finds a bad index in compiled code; for a custom kernel, rerun with "
+    "CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer"
+)
+
+
+def _location(call: Call) -> Location | None:
+    return users_location([scope.location for scope in scopes_of(call)])
+
+
+def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis:
+    stopped = [*evidence.entered, *evidence.unreached]
+    device = stopped[0].device if stopped else evidence.devices[0]
+    before = (_location(stopped[0]) if stopped else None) or surfaced
+    after = _location(evidence.left[-1]) if evidence.left else None
+    excerpt = []
+    for word, location in (("after", after), ("before", before)):
+        if location:
+            excerpt += [f"the fault lies {word} {location}", *quoted(location, underline=False)]
+    rows: list[Row] = []
+    for call in evidence.entered:
+        inside = f"the device stopped inside {call.operator.rule.name}"
+        if reason := evidence.unreadable.get(call):
+            rows += [
+                ("note", f"{inside}, whose operand could not be read: {reason}"),
+                ("help", _GUARD),
+            ]
+        else:
+            rows.append(("note", f"{inside}, but its operands keep its rule"))
+    if not wrappers.watching:
+        rows.append(("note", "saferepr was not watching when the device faulted"))
+        rows.append(("help", "call saferepr.install() at the start, or use `saferepr run`"))
+    elif device.marks_failure:
+        rows += [("note", f"marks do not work here: {device.marks_failure}"), ("help", _GUARD)]
+    elif not evidence.unreadable:
+        if not evidence.entered:
+            rows.append(
+                ("note", "it happened in compiled code, a CUDA graph or another unwatched kernel")
+            )
+        rows.append(("help", _NEXT))
+    facts = {
+        "kind": "unknown",
+        "device": str(device.name),
+        "stack": [],
+        "surfaced": surfaced,
+        "after": after,
+        "before": before,
+    }
+    headline = f"{device.name} faulted ({device.error}), and the culprit is unknown"
+    return Diagnosis(headline, facts, excerpt, rows)

@@ -1,0 +1,42 @@
+"""Every frame's variables: as they were at the culprit, and as they are at the target."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
+from saferepr._diagnose.target import Target
+from saferepr._places import Location, Owner
+from saferepr._record.recall import module_calls_of, scopes_of
+
+_DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+
+
+@dataclass(frozen=True)
+class Variables:
+    location: Location
+    when: str  # "culprit" or "now"
+    values: dict[str, Any]
+
+
+def _data(variables: dict[str, Any]) -> dict[str, Any]:
+    return {n: v for n, v in variables.items() if not issubclass(type(v), _DEFINITIONS)}
+
+
+def at_culprit(diagnosis: Diagnosis | None) -> list[Variables]:
+    """Outermost first. A library's call of the model shows the arguments that it passed."""
+    if not (culprit := culprit_of(diagnosis)):
+        return []
+    scopes = scopes_of(culprit.call)
+    values = [_data(scope.variables) for scope in scopes]
+    for call in module_calls_of(culprit.call)[:1]:
+        if call.callers and not scopes[call.callers - 1].location.is_users:
+            values[call.callers - 1] |= {"args": call.args, "kwargs": call.kwargs}
+    return [Variables(s.location, "culprit", v) for s, v in zip(scopes, values, strict=True) if v]
+
+
+def at_target(target: Target) -> list[Variables]:
+    positions = [at for at in target.positions if at.owner is not Owner.TORCH]
+    return [Variables(at.location, "now", _data(at.variables)) for at in positions]

@@ -1,0 +1,207 @@
+"""debugpy and PyCharm's pydevd. Every private name of theirs is used here, and nowhere else."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import glob
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType, TracebackType
+from typing import Any
+
+import saferepr
+from saferepr import _saferepr_untraced
+from saferepr._contain import contained
+from saferepr._errors import SafereprError
+from saferepr._hosts import installation
+from saferepr._places import PACKAGE
+from saferepr._saferepr_untraced import after_import, untraced
+from saferepr._text import say
+
+_EVALUATORS = ("evaluate_expression", "console_exec")
+
+_stopped_on: dict[int, BaseException | None] = {}  # by suspended thread
+started_late = False  # after CUDA had, so that there may be no marks before the fault
+
+
+def _debugger() -> Any:
+    constants = sys.modules.get("_pydevd_bundle.pydevd_constants")
+    holder = getattr(constants, "GlobalDebuggerHolder", None) or getattr(
+        sys.modules.get("_pydevd_bundle.pydevd_comm"), "GlobalDebuggerHolder", None
+    )
+    return getattr(holder, "global_dbg", None)
+
+
+def is_attached() -> bool:
+    debugger = _debugger()
+    return debugger is not None and getattr(debugger, "is_attached", lambda: True)()
+
+
+def on_loaded(debugger_class: Any) -> None:
+    """Called by the plugin. Jupyter loads the debugger in every kernel, so this starts nothing."""
+    if vars(debugger_class).get("_has_saferepr"):
+        return
+    debugger_class._has_saferepr = True
+    initialise, suspend = debugger_class.__init__, debugger_class.do_wait_suspend
+
+    @functools.wraps(initialise)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        with contained():
+            _start()
+
+    @functools.wraps(suspend)
+    def do_wait_suspend(
+        self: Any, thread: Any, frame: FrameType, event: str, arg: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with _at_stop(frame, arg[1] if event == "exception" and arg else None):
+            return suspend(self, thread, frame, event, arg, *args, **kwargs)
+
+    debugger_class.__init__, debugger_class.do_wait_suspend = init, do_wait_suspend
+
+
+def start_in_running_debugger() -> None:
+    """For an editor that brings saferepr into a session that has begun without it."""
+    if (debugger := _debugger()) is not None and not installation.is_off():
+        on_loaded(type(debugger))
+        _start()
+
+
+@functools.cache
+def _start() -> None:
+    global started_late
+    from _pydevd_bundle import pydevd_dont_trace_files as files
+
+    for path in glob.glob(
+        os.path.join(glob.escape(PACKAGE), "**", "*saferepr_*.py"), recursive=True
+    ):
+        files.DONT_TRACE[os.path.basename(path)] = files.PYDEV_FILE
+    _saferepr_untraced.debugging = True
+    cuda = sys.modules.get("torch.cuda")
+    started_late = bool(cuda and cuda.is_initialized()) and not installation.current.mode
+    after_import("torch", _add_providers)
+    try:
+        installation.install(None, None, None, asked=False)
+    except SafereprError as error:
+        say(f"saferepr: {error}")
+        installation.install("watch", None, None, asked=False)
+
+
+def _add_providers(torch: object) -> None:
+    with contained():
+        from _pydevd_bundle import pydevd_vars, pydevd_xml
+
+        from saferepr._hosts import variables_view
+
+        handler = pydevd_xml._TYPE_RESOLVE_HANDLER
+        if not handler._initialized:
+            handler._initialize()
+        # The first that can provide wins, and PyCharm has one of its own for tensors.
+        handler._str_providers.insert(0, variables_view.Lines())
+        handler._resolve_providers.insert(0, variables_view.Children())
+        handler._type_to_str_provider_cache.clear()
+        handler._type_to_resolver_cache.clear()
+        converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
+        if "Tensor" in converters:  # PyCharm's View as Array
+            converters["Tensor"] = converters["Parameter"] = variables_view.on_cpu(
+                converters["Tensor"]
+            )
+            with suppress(ImportError):
+                from _pydevd_bundle import pydevd_tables
+
+                pydevd_tables.pydevd_vars = variables_view.EvaluatingOnCpu(pydevd_vars)
+
+
+@contextmanager
+def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
+    thread = threading.get_ident()
+    outer = _stopped_on.get(thread)
+    with ExitStack() as undo:
+        _stopped_on[thread] = error or outer
+        undo.callback(_stopped_on.__setitem__, thread, outer)
+        if "torch" in sys.modules and installation.current.mode:
+            if not hasattr(builtins, "saferepr"):  # so that the console needs no import
+                vars(builtins)["saferepr"] = saferepr
+                undo.callback(vars(builtins).pop, "saferepr", None)
+            with contained():
+                from saferepr._hosts.fault_entry import add_fault_entry
+
+                untraced(add_fault_entry, frame, error, undo)
+        yield
+
+
+def _debugger_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if "pydevd" in frame.f_code.co_filename:
+            yield frame
+        frame = frame.f_back
+
+
+def selected_frame() -> FrameType | None:
+    """The frame in which the debugger is evaluating the expression that has led here."""
+    for frame in _debugger_frames():
+        if frame.f_code.co_name in _EVALUATORS and isinstance(
+            found := frame.f_locals.get("frame"), FrameType
+        ):
+            return found
+    return None
+
+
+def stopped_on() -> BaseException | None:
+    """The exception at which this thread is suspended."""
+    if threading.get_ident() in _stopped_on:
+        return _stopped_on[threading.get_ident()]
+    for frame in _debugger_frames():  # this stop began before saferepr was there
+        if frame.f_code.co_name == "do_wait_suspend" and frame.f_locals.get("event") == "exception":
+            error: BaseException = frame.f_locals["arg"][1]
+            return error
+    return None
+
+
+def has_breakpoints() -> bool:
+    return any(_debugger().breakpoints.values())
+
+
+def pause_caller() -> Callable[[], None]:
+    """A function that makes the debugger stop at its caller's next line."""
+    from saferepr._hosts.saferepr_pause import pause_with
+
+    return pause_with(_step_from)
+
+
+def _step_from(frame: FrameType) -> None:
+    from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
+    from _pydevd_bundle.pydevd_comm_constants import CMD_STEP_OVER
+
+    info = set_additional_thread_info(threading.current_thread())
+    info.pydev_step_cmd, info.pydev_step_stop = CMD_STEP_OVER, frame
+    with suppress(AttributeError):  # debugpy alone has these
+        info.pydev_original_step_cmd = CMD_STEP_OVER
+        info.update_stepping_info()
+    _debugger().set_trace_for_frame_and_parents(*_thread_and(frame))
+
+
+def _thread_and(frame: FrameType) -> tuple[Any, ...]:
+    return (threading.get_ident(), frame) if hasattr(_debugger(), "is_attached") else (frame,)
+
+
+def stop_after(error: BaseException, traceback: TracebackType, show_libraries: bool) -> None:
+    """A post-mortem stop at the last frame of `traceback`. It needs no exception filter."""
+    debugger, frames = _debugger(), []
+    entry: TracebackType | None = traceback
+    while entry is not None:
+        frames.append(entry.tb_frame)
+        entry = entry.tb_next
+    if show_libraries and hasattr(debugger, "set_use_libraries_filter"):
+        debugger.set_use_libraries_filter(False)
+    stop = (
+        getattr(debugger, "do_stop_on_unhandled_exception", None)
+        or debugger.stop_on_unhandled_exception
+    )
+    by_id = {id(frame): frame for frame in frames}
+    untraced(stop, threading.current_thread(), frames[-1], by_id, (type(error), error, traceback))

@@ -1,0 +1,95 @@
+"""The "CUDA fault" entry among a stopped debugger's variables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import Any
+
+import torch
+
+from saferepr._diagnose import finder, variables
+from saferepr._diagnose.diagnosis import Diagnosis, headline_of
+from saferepr._diagnose.target import of_frame, of_traceback
+from saferepr._places import Location, Owner
+from saferepr._record import sources
+from saferepr._record.recall import Container, is_missing
+from saferepr._record.views import View, plain_torch
+from saferepr._render.children import Text
+from saferepr._render.describe import describe
+
+NAME = "CUDA fault"
+
+_BUSY_SECONDS = 0.5
+_LARGEST_COPY = 256 << 20
+
+
+class Node:
+    """A line of text whose children are made only when the user expands it."""
+
+    def __init__(self, text: str, children: Callable[[], dict[str, Any]]) -> None:
+        self._text, self.children = text, children
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitStack) -> None:
+    if not torch.cuda.is_initialized() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
+        return
+    user = diagnosis.to_dict()["user"]
+    where = f" ({Location(**user).short})" if user else ""
+    entry = Node(headline_of(diagnosis) + where, functools.partial(_facts, diagnosis))
+    positions = of_frame(frame).positions + of_traceback(error and error.__traceback__).positions
+    for shown in {frame, *(at.frame for at in positions if at.owner is not Owner.TORCH)}:
+        shown.f_locals[NAME] = entry
+        undo.callback(_remove, shown)
+
+
+def _remove(frame: FrameType) -> None:
+    with suppress(KeyError, TypeError, ValueError):  # Python 3.13.0 cannot delete it
+        del frame.f_locals[NAME]
+
+
+def _facts(diagnosis: Diagnosis) -> dict[str, Any]:
+    found = diagnosis.to_dict()
+    facts: dict[str, Any] = {}
+    for key in ("user", "after", "before", "surfaced"):
+        if found[key]:
+            facts["culprit" if key == "user" else key] = Text(str(Location(**found[key])))
+    for key in ("operator", "module", "operand", "value", "position", "hint"):
+        if found[key] is not None:
+            facts[key] = Text(str(found[key]))
+    for frame in reversed(variables.at_culprit(diagnosis)):
+        kept = {
+            name: value
+            for name, value in frame.values.items()
+            if type(value) is Container or not is_missing(value)
+        }
+        steps = ", ".join(f"{name} = {value}" for name, value in kept.items() if type(value) is int)
+        facts.setdefault(
+            f"then, in {frame.location.function}",
+            Node(steps[:200] or frame.location.short, functools.partial(_then, kept)),
+        )
+    return {**facts, "report": str(diagnosis), "replay": Text("evaluate saferepr.replay()")}
+
+
+def _then(values: dict[Any, Any]) -> dict[str, Any]:
+    return {str(name): _noted(value) for name, value in values.items()}
+
+
+def _noted(value: Any) -> Any:
+    if type(value) is View:
+        return Node(describe(value), functools.partial(_copy_of, value))
+    if type(value) is Container:
+        items = dict(zip(value.keys or range(len(value.items)), value.items, strict=True))
+        return Node(describe(value), functools.partial(_then, items))
+    return Text(describe(value)) if is_missing(value) else value
+
+
+def _copy_of(view: View) -> dict[str, Any]:
+    with plain_torch():
+        values = sources.noted_values(view) if view.span <= _LARGEST_COPY else None
+    return {} if values is None else {"cpu": values}

@@ -1,0 +1,54 @@
+"""IPython and Jupyter: the report goes under the cell's traceback."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from saferepr import _places
+from saferepr._contain import contained
+from saferepr._device import devices
+from saferepr._diagnose.diagnosis import Row, report_of
+from saferepr._hosts import reporter
+from saferepr._text import say
+
+_EVENT = "post_run_cell"
+_AFTER_A_FAULT: list[Row] = [
+    ("note", "the CUDA context is dead, and only a restart of the kernel brings it back"),
+    (
+        "help",
+        'first keep your work: torch.save(saferepr.recover(model.state_dict()), "rescued.pt")',
+    ),
+    ("help", "next time, `%load_ext saferepr` stops a bad cell before it kills the context"),
+]
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def switch(on: bool) -> None:
+    if (shell := _shell()) is None or on == (_after_cell in shell.events.callbacks[_EVENT]):
+        return
+    (shell.events.register if on else shell.events.unregister)(_EVENT, _after_cell)
+    _places.cell_name = _cell_name
+
+
+def _cell_name(file: str) -> str | None:
+    named = getattr(_shell().compile, "format_code_name", lambda file: None)(file)
+    return f"cell {named[1]}" if named else None
+
+
+def _after_cell(result: Any) -> None:
+    with contained():
+        error = result.error_in_exec if result else None
+        # A cell that went well pays nothing, unless showing a tensor has met the fault.
+        if error is None and all(device.error is None for device in devices.known.values()):
+            return
+        if diagnosis := reporter.take(error, wait=0.2):
+            if devices.dead():
+                say(report_of(diagnosis, *_AFTER_A_FAULT, *reporter.save(diagnosis, error)))
+            elif diagnosis.to_dict()["kind"] == "bad-operand":
+                say(report_of(diagnosis, ("replay", "import saferepr; saferepr.replay()")))
+            else:
+                say(report_of(diagnosis))

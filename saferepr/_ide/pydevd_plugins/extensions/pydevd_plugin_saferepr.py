@@ -1,0 +1,30 @@
+"""Loaded by debugpy and by PyCharm's pydevd as they start. An error here would stop them."""
+
+import os
+import sys
+
+try:
+    from _pydevd_bundle.pydevd_extension_api import DebuggerEventHandler
+
+    class SafereprPlugin(DebuggerEventHandler):
+        def on_debugger_modules_loaded(self, **kwargs: object) -> None:
+            try:
+                _load(sys._getframe(1).f_globals["PyDB"])
+            except Exception as error:
+                print(f"saferepr: the debugger plugin is off: {error!r}", file=sys.stderr)
+
+except Exception:  # a debugger without this interface
+    pass
+
+
+def _load(debugger_class: type) -> None:
+    if sys.version_info < (3, 10) or os.environ.get("SAFEREPR", "").lower() == "off":  # noqa: UP036
+        return
+    import importlib.util
+
+    if importlib.util.find_spec("saferepr") is None:
+        # An editor's copy. It goes last, so that whatever the interpreter has wins.
+        sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 5)))
+    from saferepr._hosts import debugger
+
+    debugger.on_loaded(debugger_class)

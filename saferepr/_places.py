@@ -1,0 +1,112 @@
+"""Locations in source code, and whose code they are."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import CodeType
+from typing import Any
+
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+LOADED_AT = time.time()  # a source file that is newer may not be what is running
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_DEBUGGER = re.compile(r"[\\/](debugpy|_pydevd?_\w+)[\\/]|[\\/](pydevd|bdb|pdb)\.py$")
+# Code that Inductor, FX and PyG write to temporary files.
+_GENERATED = re.compile(
+    r"^<(frozen|eval_with_key)|torchinductor_|_(propagate|edge_updater)(_\w{8})?\.py$"
+)
+
+# Set by the notebook host: the name under which a user knows a cell's file.
+cell_name: Callable[[str], str | None] = lambda file: None  # noqa: E731
+
+
+class Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    TORCH = auto()
+    SAFEREPR = auto()
+    LAUNCHER = auto()  # nothing outward of it belongs to the program
+
+
+def _within(file: str, folder: str) -> bool:
+    return os.path.normcase(file).startswith(os.path.normcase(os.path.join(folder, "")))
+
+
+@functools.lru_cache(maxsize=4096)
+def owner_of(file: str) -> Owner:
+    if _DEBUGGER.search(file) or file == os.path.join(PACKAGE, "_hosts", "cli.py"):
+        return Owner.LAUNCHER
+    if _within(file, PACKAGE) or file == "<frozen runpy>" or file.endswith(f"{os.sep}runpy.py"):
+        return Owner.SAFEREPR
+    if any(_within(file, folder) for folder in getattr(sys.modules.get("torch"), "__path__", ())):
+        return Owner.TORCH
+    if _INSTALLED.search(file) or _GENERATED.search(file) or _within(file, _STANDARD_LIBRARY):
+        return Owner.LIBRARY
+    return Owner.USER
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str
+    # Byte offsets of the expression in its line; the end is None if it goes on below.
+    columns: tuple[int, int | None] | None = field(default=None, compare=False)
+
+    @classmethod
+    def at(cls, code: CodeType, offset: int) -> Location:
+        """The location of the instruction at `offset`, which is a frame's `f_lasti`."""
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        line, columns = next(lines, None) or code.co_firstlineno, None
+        if sys.version_info >= (3, 11) and offset >= 0:
+            _, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+            if start is not None:
+                columns = start, end if last == line else None
+        return cls(code.co_filename, line, code.co_name, columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        file = os.path.abspath(self.file) if os.path.exists(self.file) else self.file
+        return {"file": file, "line": self.line, "function": self.function}
+
+    @property
+    def is_users(self) -> bool:
+        return owner_of(self.file) is Owner.USER
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).rstrip()
+
+    @property
+    def short(self) -> str:
+        if cell := cell_name(self.file):
+            return f"{cell}, line {self.line}"
+        return f"{short_path(self.file)}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.short} in {self.function}"
+
+
+def short_path(file: str) -> str:
+    """A path that is short, yet still a link in a terminal where it can be."""
+    if installed := _INSTALLED.search(file):
+        return file[installed.end() :]
+    try:
+        return os.path.relpath(file) if _within(file, os.getcwd()) else file
+    except OSError:  # the working folder is gone
+        return file
+
+
+def users_location(stack: Sequence[Location]) -> Location | None:
+    """The innermost location outside site-packages, else the innermost."""
+    return next((at for at in reversed(stack) if at.is_users), stack[-1] if stack else None)

@@ -1,0 +1,1 @@
+"""The operator table, the wrappers, their ledger of calls, and what it proves."""

@@ -1,0 +1,155 @@
+"""What the marks prove about a fault: where the device stopped, and which call stopped it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from dataclasses import dataclass
+
+import torch
+
+from saferepr._device import devices
+from saferepr._device.history import now_us
+from saferepr._device.interface import Device, UnreadableError
+from saferepr._record.recall import arguments_of
+from saferepr._record.requirements import Breach
+from saferepr._record.saferepr_wrappers import Call, ledger
+from saferepr._record.views import View, plain_torch
+
+_DISTRUSTED = "rescued bytes differ from a copy made before the fault, so none are trusted"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    call: Call
+    breach: Breach
+
+
+class Evidence:
+    """Gathered once the error has surfaced, when no mark can land any more."""
+
+    def __init__(self, dead: list[Device]) -> None:
+        self.devices = dead
+        self.noticed_us = now_us()
+        self.left: list[Call] = []  # in the order of their launch, as are the next two
+        self.entered: list[Call] = []
+        self.unreached: list[Call] = []
+        self.unreadable: dict[Call, str] = {}
+        self._distrusted = False
+        self._passed: dict[tuple[torch.device, int], int] = {}
+        self._stopped: dict[tuple[torch.device, int], int] = {}
+        calls = [(call, lane) for lane, queue in list(ledger.items()) for call in list(queue)]
+        for call, lane in sorted(calls, key=lambda pair: pair[0].started):
+            if call.device not in dead:
+                continue
+            stream, reached = (call.device.name, lane.stream), lane.reached()
+            if call.mark > reached:
+                self.unreached.append(call)
+                self._stopped.setdefault(stream, call.started // 1000)
+                continue
+            (self.left if call.mark < reached else self.entered).append(call)
+            passed = (call.ended if call.mark < reached else call.started) // 1000
+            self._passed[stream] = max(passed, self._passed.get(stream, 0))
+        self.culprit = next(filter(None, map(self._convict, self.entered)), None)
+        self.written = _written_by(self.entered)
+
+    def passed_us(self, device: Device, stream: int | None) -> int:
+        """All that the stream was given before this time has run."""
+        if stream is None:
+            return 0
+        return max(self._passed.get((device.name, stream), 0), device.passed_unwatched(stream))
+
+    def stopped_us(self, device: Device, stream: int | None) -> int:
+        """Nothing that the stream was given from this time on has run."""
+        if self.culprit:
+            return self.culprit.call.started // 1000
+        return self._stopped.get((device.name, stream or 0), self.noticed_us)
+
+    def rescue(self, device: Device, address: int, into: memoryview) -> None:
+        if self._distrusted:
+            raise UnreadableError(_DISTRUSTED)
+        device.rescue(address, into)
+
+    def witness_of(self, view: View, call: Call | None = None) -> memoryview | None:
+        """The bytes of `view` as they were copied ahead of `call`, by default the culprit."""
+        call = call or (self.culprit.call if self.culprit else None)
+        for address, copy in call.witnesses if call and call.device.name == view.device else ():
+            if 0 <= (start := view.address - address) <= len(copy) - view.span:
+                return copy[start : start + view.span]
+        return None
+
+    def _convict(self, call: Call) -> Culprit | None:
+        """A fault stops innocent streams in mid-call too: only a broken rule tells them apart."""
+        for requirement in call.operator.requirements(arguments_of(call)):
+            try:
+                values = self._operand(call, requirement.tensor)
+            except UnreadableError as error:
+                self.unreadable[call] = str(error)
+                continue
+            if breach := requirement.breach(values):
+                return Culprit(call, breach)
+        return None
+
+    def _operand(self, call: Call, operand: View | torch.Tensor) -> torch.Tensor:
+        if isinstance(operand, torch.Tensor):
+            return operand
+        if operand.device != call.device.name or not operand.address:
+            raise UnreadableError("it is not in this device's memory")
+        witness = self.witness_of(operand, call)
+        if witness is None:
+            return operand.load(functools.partial(self.rescue, call.device))
+        if not any(map(operand.overlaps, _written_by([call]))):
+            self._compare(call.device, operand.address, witness)
+        return operand.load(reading(witness, operand.address))
+
+    def _compare(self, device: Device, address: int, witness: memoryview) -> None:
+        try:
+            self.rescue(device, address, rescued := memoryview(bytearray(len(witness))))
+        except UnreadableError:
+            return
+        self._distrusted = rescued.tobytes() != witness.tobytes()
+
+
+def reading(witness: memoryview, base: int) -> functools.partial[None]:
+    return functools.partial(_read_witness, witness, base)
+
+
+def _read_witness(witness: memoryview, base: int, address: int, into: memoryview) -> None:
+    into[:] = witness[address - base : address - base + len(into)]
+
+
+def _written_by(calls: list[Call]) -> list[View]:
+    written = [arguments_of(call).get(name) for call in calls for name in call.operator.written]
+    return [view for view in written if isinstance(view, View)]
+
+
+_evidence: Evidence | None = None
+_lock = threading.RLock()
+
+
+def gather(wait: float = 0.0) -> Evidence | None:
+    """The evidence of this process's fault, if it has had one."""
+    global _evidence
+    deadline = time.monotonic() + wait
+    # The probe asks only the default stream. Marks tell whether the others have caught up.
+    while not (dead := devices.dead(max(0.0, deadline - time.monotonic()))):
+        behind = any(lane.reached() < lane.issued & ~1 for lane in list(ledger))
+        if not behind or time.monotonic() >= deadline:
+            return None
+        time.sleep(0.005)
+    with _lock, plain_torch():
+        if _evidence is None or _evidence.devices != dead:
+            _evidence = Evidence(dead)
+        return _evidence
+
+
+def _forget() -> None:
+    global _evidence, _lock
+    _evidence, _lock = None, threading.RLock()
+    ledger.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,202 @@
+"""The wrappers around the operators of the table, and their ledger of calls."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import time_ns
+from types import FrameType
+from typing import Any
+
+import torch
+
+from saferepr import _torch
+from saferepr._contain import swallow
+from saferepr._device.devices import known
+from saferepr._device.interface import WITNESS_LIMIT, Device, Lane, Span, Witness
+from saferepr._record.saferepr_notes import Held, note_all
+from saferepr._record.saferepr_slots import Slots
+from saferepr._record.saferepr_stack import NotedStack, note_backward, note_stack
+from saferepr._record.table import Operator, operators
+from saferepr._saferepr_untraced import untraced
+
+_CPU = torch.device("cpu")
+
+
+class Call:
+    """A watched call, as notes. It holds no device tensor, frame or module alive."""
+
+    __slots__ = (
+        *("args", "autocast", "backward", "device", "ended", "grad", "inference"),
+        *("kwargs", "mark", "operator", "stack", "started", "witnesses"),
+    )
+    args: list[Any]
+    kwargs: dict[str, Any]
+    stack: NotedStack
+    operator: Operator
+    device: Device
+    autocast: torch.dtype | None
+    grad: bool
+    inference: bool
+    backward: bool
+    witnesses: list[Witness]
+    mark: int  # the opening one
+    started: int  # nanoseconds
+    ended: int
+
+
+# Given the operator, its arguments and a way to note the call, returns the error to raise.
+Guard = Callable[[Operator, tuple[Any, ...], dict[str, Any], Callable[[], Call]], Exception | None]
+
+ledger: dict[Lane, deque[Call]] = {}
+watching = False
+guard: Guard | None = None
+
+_inside: set[int] = set()  # threads in a watched call: on a GPU these operators nest
+_library: list[torch.library.Library] = []
+
+
+def register() -> None:
+    """Never undone: unregistering a kernel crashes threads that are running it."""
+    if not _library:
+        _library.append(torch.library.Library("aten", "IMPL"))
+        for overload, operator in operators().items():
+            if not _torch.has_kernel(overload, "BackendSelect"):
+                _library[0].impl(overload, _wrap(operator), "BackendSelect", with_keyset=True)
+
+
+def _wrap(operator: Operator) -> Callable[..., Any]:
+    launch, below = _torch.redispatcher(operator.overload), _torch.keys_below_wrappers()
+    get_ident, no_torch_function = threading.get_ident, _torch.NoTorchFunction
+
+    def watched(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not watching or (thread := get_ident()) in _inside:
+            return launch(keys & below, *args, **kwargs)
+        lane = refusal = None
+        _inside.add(thread)
+        try:
+            try:
+                with no_torch_function():
+                    device = known.get(args[operator.first_tensor].device)
+                    if device and guard:
+                        refusal = _ask_guard(guard, operator, device, args, kwargs)
+                    if device and not refusal:
+                        lane = _enter(operator, device, args, kwargs)
+            except Exception as error:
+                untraced(swallow, error)
+            if refusal:
+                raise refusal
+            return launch(keys & below, *args, **kwargs)
+        finally:
+            _inside.discard(thread)
+            refusal = None  # it would form a cycle with its traceback
+            if lane:
+                ledger[lane][-1].ended = time_ns()
+                lane.leave()
+
+    _torch.hide_from_dynamo(watched)
+    return watched
+
+
+def _ask_guard(
+    ask: Guard, operator: Operator, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Exception | None:
+    caller = sys._getframe(1).f_back
+
+    def note() -> Call:
+        call = _note_context(operator, device, caller, {}, hold=True)
+        call.args = [Held(value) for value in args]
+        call.kwargs = {name: Held(value) for name, value in kwargs.items()}
+        return call
+
+    return untraced(ask, operator, args, kwargs, note)
+
+
+def _enter(
+    operator: Operator, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Lane | None:
+    if device.error is not None or (lane := device.lane()) is None:
+        return None
+    in_use: dict[int, int] = {}
+    call = _note_context(operator, device, sys._getframe(1).f_back, in_use)
+    call.args = note_all(args, in_use)
+    call.kwargs = (
+        dict(zip(kwargs, note_all(kwargs.values(), in_use), strict=True)) if kwargs else {}
+    )
+    spans: list[Span] = []
+    for place in operator.checked:
+        if place < len(args):
+            _keep_operands(args, call.args, place, spans)
+    for name, value in kwargs.items():
+        if operator.names.index(name) in operator.checked:
+            _keep_operands([value], [call.kwargs[name]], 0, spans)
+    call.started = call.ended = time_ns()
+    # Backward repeats forward's checks, so its operands are not worth a copy.
+    witnesses = lane.enter(() if call.backward else spans, in_use)
+    if witnesses is None:
+        return None
+    call.witnesses, call.mark = witnesses, lane.issued
+    calls = ledger.get(lane) or ledger.setdefault(lane, deque())
+    calls.append(call)
+    # The last call that the device has left stays, as the near end of an unknown fault's span.
+    reached = lane.reached()
+    while len(calls) > 1 and calls[1].mark < reached:
+        calls.popleft()
+    return lane
+
+
+def _keep_operands(values: Any, notes: list[Any], place: int, spans: list[Span]) -> None:
+    """Copy a checked operand that is on the CPU; add one on the device to the `spans` to witness."""
+    note = notes[place]
+    if type(note) is list:
+        for inner in range(len(note[2])):
+            _keep_operands(values[place], note[2], inner, spans)
+    elif type(note) is tuple and note[0]:
+        address, dtype, shape, strides, device, _ = note
+        if device == _CPU:
+            notes[place] = Held(values[place].detach().clone())
+            return
+        last = 0
+        for size, stride in zip(shape, strides, strict=True):
+            last += (size - 1) * stride
+        if 0 not in shape and (span := (last + 1) * dtype.itemsize) <= WITNESS_LIMIT:
+            spans.append((address, span))
+
+
+def _note_context(
+    operator: Operator,
+    device: Device,
+    caller: FrameType | None,
+    in_use: dict[int, int],
+    hold: bool = False,
+) -> Call:
+    call = Call()
+    call.operator, call.device = operator, device
+    call.stack = frames, modules = note_stack(caller, in_use, hold)
+    task = _torch.backward_task()
+    call.backward = task >= 0
+    if call.backward:
+        outer_frames, outer_modules = note_backward(task, in_use, hold)
+        call.stack = frames + outer_frames, modules or outer_modules
+    call.grad, call.inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    call.autocast = _autocast_dtype(operator, caller)
+    return call
+
+
+def _autocast_dtype(operator: Operator, caller: FrameType | None) -> torch.dtype | None:
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    if not depth:
+        return None
+    dtype = torch.get_autocast_dtype("cuda")
+    if torch.is_autocast_enabled("cuda"):
+        return dtype
+    # Autocast turns itself off inside its own operators. Their caller's tensors tell if it was on.
+    if operator.has_autocast and caller:
+        for value in Slots(caller.f_code).read(caller).values():
+            if isinstance(value, torch.Tensor) and value.dtype == dtype:
+                return dtype
+    return None

@@ -1,0 +1,1 @@
+"""Object to text, without launching anything on a dead device."""

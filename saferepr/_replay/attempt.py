@@ -1,0 +1,202 @@
+"""Runs one start of a fault file, in the replay's own process."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import keyword
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from saferepr._diagnose.names import tensors_in
+from saferepr._record.table import operators
+from saferepr._replay import frame_code, placeholder
+from saferepr._replay.copying import TensorUnpickler
+from saferepr._replay.fault_file import FaultFile
+from saferepr._replay.loading import Tensors, dtype_named
+from saferepr._replay.outline import Outline, outline_of
+from saferepr._replay.provenance import key_of
+from saferepr._replay.saferepr_inspector import HostReads, InputChanged, Inspector
+from saferepr._saferepr_untraced import untraced
+
+# What a `with` header says if it sets that mode.
+_SETS_MODE = {
+    "autocast": ("autocast", "amp"),
+    "grad": ("no_grad", "grad_enabled", "inference_mode"),
+}
+
+
+@dataclass
+class Attempt:
+    file: FaultFile
+    start: dict[str, Any]
+    cut: int = 0
+    error: BaseException | None = None
+    loaded: bool = False
+    inputs: dict[str, str] = field(default_factory=dict)
+    stand_ins: list[str] = field(default_factory=list)
+    placeholders: list[str] = field(default_factory=list)
+    inspector: Inspector = field(init=False)
+    _tensors: Tensors | None = None
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        at = self.start["location"]
+        source = self.file.manifest["sources"].get(at["file"], "")
+        found = outline_of(
+            source, at["function"], self.start["first_line"], at["line"], self.start["column"]
+        )
+        if found is None:
+            raise LookupError("its source is not in the file")
+        return found
+
+    def run(self, pause: Callable[[], None] | None = None) -> None:
+        """With `pause`, a frame calls it ahead of its last step, and then goes on to its end."""
+        value = (self.file.manifest["diagnosis"] or {}).get("value")
+        self.inspector = Inspector(
+            follow_nan=value is None or value == -(2**31) or isinstance(value, str)
+        )
+        try:
+            run = untraced(self._load, pause)
+            self.loaded = True
+            with ExitStack() as modes:
+                untraced(self._enter_modes, modes)
+                run()
+        except (Exception, SystemExit, InputChanged) as error:
+            self.error = error
+        self.placeholders = list(placeholder.used)
+
+    def _load(self, pause: Callable[[], None] | None) -> Callable[[], None]:
+        tensors = Tensors(self.file)
+        if self.start["kind"] == "operator":
+            run, roots = self._load_operator(tensors)
+        else:
+            unpickler = TensorUnpickler(
+                self.file.read(self.start["pickle"]), tensor_at=tensors.tensor_at
+            )
+            is_frame = self.start["kind"] == "frame"
+            run, roots = (
+                self._load_frame(unpickler, pause) if is_frame else self._load_call(unpickler)
+            )
+        self._account_for(tensors, roots)
+        placeholder.used.clear()
+        torch.manual_seed(0)
+        return run
+
+    def _load_frame(
+        self, unpickler: TensorUnpickler, pause: Callable[[], None] | None
+    ) -> tuple[Callable[[], None], dict[str, Any]]:
+        home, global_values, local_values = unpickler.load()
+        shown = unpickler.load()
+        namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
+        namespace.update(global_values)
+        variables = {**local_values, **shown}
+        if self.outline.function is None:
+            namespace.update(variables)
+        if pause:
+            namespace[frame_code.PAUSE] = pause
+        file, inclusive = self.start["location"]["file"], self.start["inclusive"]
+        code = frame_code.compile_steps(
+            self.outline, file, self.cut, variables, inclusive, bool(pause)
+        )
+        self.inspector.protected = code, self.outline.steps[-1].statement.lineno
+        return frame_code.runner(code, namespace, variables.values()), {
+            **global_values,
+            **local_values,
+        }
+
+    def _load_call(self, unpickler: TensorUnpickler) -> tuple[Callable[[], None], dict[str, Any]]:
+        module, args, kwargs = unpickler.load()
+        try:
+            names = list(
+                inspect.signature(type(module).forward).bind_partial(module, *args).arguments
+            )[1:]
+        except (TypeError, ValueError):
+            names = []
+        positional = (
+            dict(zip(names, args, strict=True)) if len(names) == len(args) else {"args": args}
+        )
+        variables = {"self": module, **positional, **kwargs}
+        return self._at_users_line(functools.partial(module, *args, **kwargs), variables), variables
+
+    def _load_operator(self, tensors: Tensors) -> tuple[Callable[[], None], dict[str, Any]]:
+        def decode(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return [decode(item) for item in value] if isinstance(value, list) else value
+            decoders = {
+                "tensor": tensors.tensor_at,
+                "float": float,
+                "complex": complex,
+                "dtype": dtype_named,
+            }
+            [(kind, encoded)] = value.items()
+            decoded = decoders[kind](encoded)  # type: ignore[operator]
+            return decoded.detach() if kind == "tensor" else decoded
+
+        overload = next((o for o in operators() if str(o) == self.start["operator"]), None)
+        if overload is None:
+            raise NotImplementedError(f"this torch has no {self.start['operator']}")
+        arguments = {name: decode(value) for name, value in self.start["arguments"].items()}
+        shown = {name: decode(value) for name, value in self.start["variables"].items()}
+        operands = {"input" if name == "self" else name: value for name, value in arguments.items()}
+        return self._at_users_line(
+            functools.partial(overload, **arguments), operands | shown
+        ), operands
+
+    def _at_users_line(
+        self, call: Callable[[], Any], variables: dict[str, Any]
+    ) -> Callable[[], None]:
+        named = {
+            n: v for n, v in variables.items() if n.isidentifier() and not keyword.iskeyword(n)
+        }
+        code = frame_code.compile_call(self.start["location"], named)
+        return frame_code.runner(code, {}, [*named.values(), call])
+
+    def _account_for(self, tensors: Tensors, roots: dict[str, Any]) -> None:
+        def place(tensor: torch.Tensor) -> object:
+            return key_of(tensor), tensor.storage_offset(), tensor.shape
+
+        dense = [(path, t) for path, t in tensors_in(roots.items()) if t.layout == torch.strided]
+        facts_of = {place(tensor): facts for tensor, facts in tensors.loaded}
+        for tensor, facts in tensors.loaded:
+            if facts["region"] is None:
+                self.inspector.stand_ins.keys.add(key_of(tensor))
+            elif not facts["buffer"]:  # running statistics change in every forward
+                self.inspector.inputs.add(key_of(tensor))
+        self._tensors = tensors  # kept alive, so that no other tensor takes their keys
+        for path, tensor in dense:
+            if (facts := facts_of.get(place(tensor))) is None:
+                continue
+            self.inputs[path] = facts["source"]
+            if facts["region"] is None:
+                self.stand_ins.append(path)
+            elif self.inspector.non_finite:
+                self.inspector.non_finite.add_input(tensor, path)
+
+    def _sets_itself(self, mode: str) -> bool:
+        """Whether the frame enters that mode on its own, so that it was not on from the start."""
+        blocks = self.outline.steps[-1].withs if self.start["kind"] == "frame" else ()
+        headers = [ast.unparse(item) for block in blocks for item in block.items]
+        return any(word in header for header in headers for word in _SETS_MODE[mode])
+
+    def _enter_modes(self, stack: ExitStack) -> None:
+        modes = self.start["modes"]
+        if not self._sets_itself("grad"):
+            stack.enter_context(torch.inference_mode(bool(modes["inference"])))
+            stack.enter_context(torch.set_grad_enabled(bool(modes["grad"])))
+        # An operator's operands have been cast already.
+        if (
+            modes["autocast"]
+            and not self._sets_itself("autocast")
+            and self.start["kind"] != "operator"
+        ):
+            stack.enter_context(torch.autocast("cpu", dtype_named(modes["autocast"])))
+        if self.stand_ins:
+            stack.enter_context(HostReads(self.inspector.stand_ins))
+        stack.enter_context(self.inspector)

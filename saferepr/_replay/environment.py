@@ -1,0 +1,115 @@
+"""What a program knew at import: its arguments, path and folder, and its modules' options."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import hashlib
+import os
+import pathlib
+import pickle
+import sys
+import time
+import types
+from contextlib import suppress
+from typing import Any
+
+from saferepr._places import Owner, owner_of
+from saferepr._saferepr_untraced import after_import
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), pathlib.PurePath)
+_HOLDERS = (list, tuple, set, frozenset, dict, argparse.Namespace, types.SimpleNamespace)
+_MOST_ITEMS = 1000
+
+
+def users_modules() -> dict[str, types.ModuleType]:
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType
+        and isinstance(file := vars(module).get("__file__"), str)
+        and file.endswith(".py")
+        and os.path.isabs(file)
+        and owner_of(file) is Owner.USER
+    }
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def _digest(file: str) -> str | None:
+    try:
+        return hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def capture() -> dict[str, Any]:
+    """No environment variables: they hold secrets, and fault files get passed around."""
+    try:
+        folder: str | None = os.getcwd()
+    except OSError:
+        folder = None
+    files = {str(module.__file__) for module in users_modules().values()}
+    return {
+        "python": python_version(),
+        "argv": [str(argument) for argument in sys.argv],
+        "path": [os.path.join(folder or "", entry) for entry in sys.path if isinstance(entry, str)],
+        "folder": folder,
+        "digests": {file: _digest(file) for file in sorted(files)},
+        "time": time.time(),
+    }
+
+
+def restore(environment: dict[str, Any]) -> None:
+    sys.argv[:] = environment["argv"]
+    saved = [entry.rstrip(os.sep) or entry for entry in environment["path"]]
+    users = [entry for entry in saved if owner_of(os.path.join(entry, "_.py")) is Owner.USER]
+    # This Python's own packages come first: the saved ones may be built for another.
+    libraries = saved if environment["python"] == python_version() else []
+    sys.path[:] = dict.fromkeys([*users, *sys.path, *libraries])
+    with suppress(OSError, TypeError):  # it was saved on another machine
+        os.chdir(environment["folder"])
+
+
+def edited_files(environment: dict[str, Any]) -> list[str]:
+    digests = environment["digests"].items()
+    return [file for file, digest in digests if _digest(file) not in (digest, None)]
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    cls = type(value)
+    if cls in _PLAIN or cls in (pathlib.PosixPath, pathlib.WindowsPath):
+        return True
+    if cls not in _HOLDERS or depth > 5:
+        return cls.__module__ == "torch" and cls.__name__ in ("dtype", "Size")
+    holder = getattr(value, "__dict__", value)
+    items = (
+        [*holder, *holder.values()]
+        if isinstance(holder, dict) and len(holder) <= _MOST_ITEMS
+        else holder
+    )
+    return len(items) <= 2 * _MOST_ITEMS and all(is_plain(item, depth + 1) for item in items)
+
+
+def capture_options() -> bytes:
+    """The plain-data globals of the user's modules."""
+    options = {
+        name: {
+            k: v for k, v in list(vars(module).items()) if not k.startswith("__") and is_plain(v)
+        }
+        for name, module in users_modules().items()
+        if name not in ("__main__", "__mp_main__")
+    }
+    return pickle.dumps(options)
+
+
+def restore_options(options: bytes) -> None:
+    """Each module gets its own as soon as it has been imported, before its importers go on."""
+    for name, values in pickle.loads(options).items():
+        after_import(name, functools.partial(_set_options, values))
+
+
+def _set_options(values: dict[str, Any], module: types.ModuleType) -> None:
+    vars(module).update(values)

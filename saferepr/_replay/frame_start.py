@@ -1,0 +1,156 @@
+"""Prepares the `frame` start of one scope."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from saferepr import _places
+from saferepr._diagnose.source_code import parse, source_of
+from saferepr._errors import SafereprError
+from saferepr._record.recall import Scope, is_missing, leaves, recall
+from saferepr._record.saferepr_notes import UNKNOWN, note_all
+from saferepr._record.sources import source_of as tensor_source
+from saferepr._record.views import View
+from saferepr._replay.environment import is_plain
+from saferepr._replay.frame_code import instance_name
+from saferepr._replay.outline import Outline, outline_of
+from saferepr._replay.packing import is_importable, pack
+from saferepr._replay.soundness import Flow, must_not_repeat
+from saferepr._replay.tensor_table import TensorTable
+
+_MOST_STEPS = 200
+_USES_GRADS = re.compile(r"\.grad\b|clip_grad|\.step\(")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A frame to replay: `scope` at the moment that counts, and its variables now, if it lives."""
+
+    scope: Scope
+    now: dict[str, Any]
+    globals_then: dict[str, Any]  # as far as the culprit's call noted them
+    inclusive: bool = True  # whether the last step itself may run
+
+
+def _views(value: Any) -> list[View]:
+    return [leaf for leaf in leaves(value) if type(leaf) is View]
+
+
+def _best(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The values then, and the present ones for what was not noted or has evidently not changed."""
+    values = dict(then)
+    for name, value in then.items():
+        if name in now and is_missing(value):
+            present = recall(note_all([now[name]], {})[0])
+            if value is UNKNOWN or (_views(value) and _views(value) == _views(present)):
+                values[name] = now[name]
+    return values
+
+
+def _is_shown(value: Any) -> bool:
+    """Whether a variable that the steps do not need is still worth having in the replay."""
+    if issubclass(type(value), torch.Tensor):
+        return bool(View.of(value)) and tensor_source(value) not in ("uncomputed", "lost")
+    return not is_missing(value) and all(type(v) is View or is_plain(v) for v in leaves(value))
+
+
+def _inputs(outline: Outline, cut: int) -> set[str] | None:
+    flow = Flow(outline.steps[cut:])
+    if "super" in flow.inputs and (instance := instance_name(outline)):
+        flow.inputs |= {"__class__", instance}
+    return flow.inputs if flow.is_sound else None
+
+
+def _cuts(outline: Outline, values: dict[str, Any]) -> dict[int, set[str]]:
+    """The steps from which the frame can run, earliest first, with the inputs of each."""
+    last = len(outline.steps) - 1
+    first = max(0, last - _MOST_STEPS)
+    for place in range(first, last):
+        if must_not_repeat(outline.steps[place].statement, values, outline.function is None):
+            first = place + 1
+    sound = {
+        cut: found for cut in range(first, last + 1) if (found := _inputs(outline, cut)) is not None
+    }
+    return {
+        cut: names
+        for cut, names in sound.items()
+        if not any(is_missing(values.get(n)) for n in names)
+    }
+
+
+def _was_edited(code: types.CodeType, source: str) -> bool:
+    """Whether the file has changed since saferepr was loaded, and no longer holds this code."""
+    try:
+        if os.path.getmtime(code.co_filename) < _places.LOADED_AT or _places.cell_name(
+            code.co_filename
+        ):
+            return False
+    except OSError:
+        return False
+    tree = parse(source)
+    compiled = [compile(tree, code.co_filename, "exec", dont_inherit=True)] if tree else []
+    for outer in compiled:
+        compiled += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
+    return code not in compiled
+
+
+def _anchor() -> None:
+    """Pickled with a namespace as its globals, it brings along the dictionary that they share."""
+
+
+def _namespace_reference(namespace: dict[str, Any]) -> Any:
+    module = sys.modules.get(namespace.get("__name__", ""))
+    if (
+        module
+        and vars(module) is namespace
+        and getattr(module, "__file__", None)
+        and is_importable(module)
+    ):
+        return module
+    anchor = types.FunctionType(_anchor.__code__, namespace)
+    anchor.__module__ = "__main__"
+    return anchor
+
+
+def prepare_frame(candidate: Candidate, table: TensorTable) -> tuple[dict[str, Any], bytes]:
+    scope, code, location = candidate.scope, candidate.scope.code, candidate.scope.location
+    source, column = source_of(location.file), location.columns[0] if location.columns else None
+    if _was_edited(code, source):
+        raise SafereprError("its source was edited while the program ran")
+    outline = outline_of(source, code.co_name, code.co_firstlineno, location.line, column)
+    if outline is None or scope.globals is None:
+        raise SafereprError("its source cannot be found")
+    in_script = outline.function is None
+    local_names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    noted = {**candidate.globals_then, **scope.variables} if in_script else candidate.globals_then
+    global_values = {**scope.globals, **_best(noted, scope.globals)}
+    local_values = {} if in_script else _best(scope.variables, candidate.now)
+    values = {n: v for n, v in global_values.items() if n not in local_names} | local_values
+    if not (cuts := _cuts(outline, values)):
+        raise SafereprError("its inputs were gone by the time the error surfaced")
+    needed = set().union(*cuts.values()) & values.keys()
+    needed |= {name for name in candidate.globals_then if not is_missing(global_values[name])}
+    needed_locals = {name: value for name, value in local_values.items() if name in needed}
+    needed_globals = {name: global_values[name] for name in sorted(needed - local_names)}
+    own = {name: global_values[name] for name in scope.variables} if in_script else local_values
+    shown = {name: value for name, value in own.items() if name not in needed and _is_shown(value)}
+    steps = outline.steps[min(cuts) :]
+    text = "\n".join(ast.unparse(step.statement) for step in steps)
+    payload = _namespace_reference(scope.globals), needed_globals, needed_locals
+    start = {
+        "kind": "frame",
+        "location": {**location.to_dict(), "file": location.file},
+        "first_line": code.co_firstlineno,
+        "column": column,
+        "cuts": list(cuts),
+        "inclusive": candidate.inclusive,
+    }
+    return start, pack(table, payload, shown, with_grads=bool(_USES_GRADS.search(text)))

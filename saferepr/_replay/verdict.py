@@ -1,0 +1,181 @@
+"""Judges an attempt against the diagnosed fault, and says what differed."""
+
+from __future__ import annotations
+
+import math
+import ntpath
+import re
+from typing import Any
+
+import torch
+
+from saferepr._diagnose.diagnosis import json_number
+from saferepr._diagnose.target import of_traceback
+from saferepr._places import Location, short_path, users_location
+from saferepr._replay.attempt import Attempt
+from saferepr._replay.environment import edited_files
+from saferepr._replay.saferepr_inspector import Finding
+from saferepr._text import listed, one_line, size_text
+
+_NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype|this torch has no")
+
+
+def _same_line(found: Location | None, wanted: dict[str, Any] | None) -> bool:
+    """By base name, since the file may have come from another machine."""
+    if found is None or wanted is None:
+        return wanted is None
+    return (ntpath.basename(found.file), found.line) == (
+        ntpath.basename(wanted["file"]),
+        wanted["line"],
+    )
+
+
+def _same_value(found: float, wanted: Any) -> bool:
+    if isinstance(found, float) and isinstance(wanted, float):
+        return math.isclose(found, wanted, rel_tol=1e-3)  # the CPU rounds differently
+    return bool(json_number(found) == wanted)
+
+
+def _is_the_fault(finding: Finding, diagnosis: dict[str, Any] | None) -> bool:
+    if diagnosis is None or finding.from_stand_in:
+        return False
+    if diagnosis["kind"] == "unknown":
+        return _within_span(finding.stack, diagnosis.get("after"), diagnosis.get("before"))
+    return (
+        finding.operator == diagnosis.get("operator")
+        and _same_line(users_location(finding.stack), diagnosis["user"])
+        and _same_value(finding.breach.value, diagnosis.get("value"))
+    )
+
+
+def _within_span(stack: list[Location], after: Any, before: Any) -> bool:
+    """Lines can be ordered only within one function, and only if no loop came round between."""
+    if not (
+        after
+        and before
+        and after["function"] == before["function"]
+        and after["line"] < before["line"]
+    ):
+        return True
+    lines = [at.line for at in stack if at.function == after["function"]]
+    return not lines or any(after["line"] <= line <= before["line"] for line in lines)
+
+
+def error_of(attempt: Attempt) -> BaseException | None:
+    """A broken rule counts even if the user's code caught or replaced its error."""
+    return attempt.inspector.finding.error if attempt.inspector.finding else attempt.error
+
+
+def outcome_of(attempt: Attempt) -> str:
+    finding, error = attempt.inspector.finding, error_of(attempt)
+    if finding:
+        is_fault = _is_the_fault(finding, attempt.file.manifest["diagnosis"])
+        return "reproduced" if is_fault else "other-error"
+    if error is None:
+        return "passed"
+    return "unsupported" if not attempt.loaded or _NO_KERNEL.search(str(error)) else "other-error"
+
+
+def title_of(start: dict[str, Any]) -> str:
+    at = start["location"]
+    return f"the {start['kind']} at {short_path(at['file'])}:{at['line']}"
+
+
+def summary_of(attempt: Attempt) -> str:
+    """Why the search went on past this attempt."""
+    finding, error, title = attempt.inspector.finding, error_of(attempt), title_of(attempt.start)
+    if error is None:
+        return f"{title} passed{_because(attempt)}"
+    if finding and finding.from_stand_in:
+        return f"{title} broke a rule, but on values that come from a stand-in"
+    verb = "raised" if attempt.loaded else "could not be loaded:"
+    return f"{title} {verb} {one_line(f'{type(error).__name__}: {error}')}"
+
+
+def _because(attempt: Attempt) -> str:
+    found = differences(attempt)
+    return f" ({'; '.join(found)})" if found else ""
+
+
+def differences(attempt: Attempt) -> list[str]:
+    manifest, found = attempt.file.manifest, []
+    if attempt.stand_ins:
+        found.append("it ran on stand-ins")
+    if attempt.inspector.used_random:
+        found.append("the CPU draws other random numbers")
+    if attempt.start["modes"]["autocast"] or any("16" in t["dtype"] for t in manifest["tensors"]):
+        found.append("half precision rounds differently on the CPU")
+    if any("cache" in path.lower() or "past_key" in path for path in attempt.inputs):
+        found.append("the call may already have extended its cache")
+    if edited := edited_files(manifest["environment"]):
+        found.append(f"edited since the fault: {listed([*map(short_path, edited)])}")
+    if str(manifest.get("torch")).partition("+")[0] != torch.__version__.partition("+")[0]:
+        found.append(f"the file is from torch {manifest.get('torch')}")
+    return found
+
+
+def _why_it_passed(attempt: Attempt) -> list[str]:
+    kind = (attempt.file.manifest["diagnosis"] or {}).get("kind")
+    notes = [f"what differed: {'; '.join(found)}"] if (found := differences(attempt)) else []
+    if kind == "device-mismatch":
+        return ["a CPU run cannot show a device mismatch: every tensor is on the CPU"]
+    if kind == "unknown":
+        return [
+            "a CPU run cannot show a fault inside a custom kernel, nor one in an earlier iteration",
+            *notes,
+            "try CUDA_LAUNCH_BLOCKING=1, or `saferepr run --mode guard` without torch.compile",
+        ]
+    if kind is None:
+        return ["there was no fault to reproduce", *notes]
+    return [*notes, "`saferepr run --mode guard` stops at the culprit with every tensor intact"]
+
+
+def _notes(attempt: Attempt, outcome: str) -> list[str]:
+    manifest, error, notes = attempt.file.manifest, error_of(attempt), []
+    if over := [
+        path for path in attempt.stand_ins if attempt.inputs[path] not in ("lost", "uncomputed")
+    ]:
+        budget = size_text(manifest.get("budget", 0))
+        notes.append(f"stand-ins (zeros) for what exceeded the budget of {budget}: {listed(over)}")
+    if absent := [path for path in attempt.stand_ins if path not in over]:
+        notes.append(f"stand-ins (zeros) for what was lost or never computed: {listed(absent)}")
+    if unsure := [path for path, source in attempt.inputs.items() if source == "unsure"]:
+        notes.append(f"unsure inputs, which may hold leftovers: {listed(unsure)}")
+    if attempt.placeholders:
+        notes.append(f"placeholders were used for: {listed(attempt.placeholders)}")
+    if error and _NO_KERNEL.search(str(error)):
+        notes.append(
+            "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
+        )
+    if outcome == "passed":
+        return notes + _why_it_passed(attempt)
+    if outcome == "other-error" and manifest["diagnosis"]:
+        notes.append(f"this is not the diagnosed fault{_because(attempt)}")
+    return notes
+
+
+def result_of(attempt: Attempt) -> dict[str, Any]:
+    inspector, error, outcome = attempt.inspector, error_of(attempt), outcome_of(attempt)
+    finding = inspector.finding
+    stack = finding.stack if finding else of_traceback(error.__traceback__).stack if error else []
+    origin = finding.origin if finding else inspector.non_finite and inspector.non_finite.first
+    if finding and finding.from_stand_in:
+        origin = None
+    user = users_location(stack)
+    return {
+        "outcome": outcome,
+        "start": attempt.start["kind"],
+        "error": error
+        and {
+            "type": type(error).__name__,
+            "message": str(error),
+            "stack": [location.to_dict() for location in stack],
+        },
+        "inputs": attempt.inputs,
+        "nan_origin": origin.to_dict() if origin else None,
+        "from": title_of(attempt.start),
+        "excerpt": [str(user), f"  {user.text.strip()}"] if user else [],
+        "nan_text": origin.location.text.strip() if origin and origin.location else None,
+        "stand_ins": attempt.stand_ins,
+        "notes": _notes(attempt, outcome),
+    }

@@ -1,0 +1,141 @@
+"""Every private torch name that the layers share. Some exist only in CUDA builds or new releases."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+NoTorchFunction = _C.DisableTorchFunction
+NoTorchDispatch = _C._DisableTorchDispatch
+NoFuncTorch = _C._DisableFuncTorch
+backward_task: Callable[[], int] = _C._current_graph_task_id
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+memory_stats: Any = getattr(_C, "_cuda_memoryStats", None)
+# data_ptr() would copy a copy-on-write tensor.
+address_of: Any = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+RUN_BACKWARD = "_engine_run_backward"
+HISTORY_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def segments() -> list[dict[str, Any]]:
+    snapshot: Any = torch.cuda.memory_snapshot
+    can_skip_traces = "include_traces" in inspect.signature(snapshot).parameters
+    return list(snapshot(include_traces=False) if can_skip_traces else snapshot())
+
+
+def history_is_on() -> bool:
+    return bool(_C._cuda_isHistoryEnabled())
+
+
+def start_history(entries: int) -> None:
+    torch.cuda.memory._record_memory_history(
+        "all", context=None, stacks="python", max_entries=entries, clear_history=True
+    )
+
+
+def stop_history() -> None:
+    torch.cuda.memory._record_memory_history(None, context=None, clear_history=True)
+
+
+def history(index: int) -> list[dict[str, Any]]:
+    return list(torch.cuda.memory._snapshot()["device_traces"][index])
+
+
+def keys_below_wrappers() -> Any:
+    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def redispatcher(overload: Any) -> Any:
+    return overload._handle.redispatch_boxed
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return bool(
+        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo would otherwise compile Python kernels, and all that they call."""
+    frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
+    if frames and hasattr(frames, "set_code_exec_strategy") and isinstance(function, FunctionType):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written in place, where torch counts that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+
+
+def wrapped_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a functorch wrapper or a traceable subclass holds."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return [_C._functorch.get_unwrapped(tensor)]
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
+def has_own_dispatch(cls: type) -> bool:
+    disabled = _C._disabled_torch_dispatch_impl
+    return getattr(cls, "__torch_dispatch__", disabled) is not disabled
+
+
+def storage_at(address: int, device: torch.device, size: int) -> Any:
+    return _C._construct_storage_from_data_pointer(address, device, size)
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    found: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
+    return found
+
+
+def members_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own parameters, buffers and children, read without running its code."""
+    state = vars(module)
+    return {
+        k: v for t in ("_parameters", "_buffers", "_modules") for k, v in state.get(t, {}).items()
+    }
+
+
+def without_wrappers(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside torch.compile, DataParallel and DistributedDataParallel."""
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    inner = members_of(module).get("module" if isinstance(module, parallel) else "_orig_mod")
+    return module if inner is None else without_wrappers(inner)
+
+
+def uncompiled(function: Any) -> Any:
+    while inner := vars(function).get("_torchdynamo_orig_callable"):
+        function = inner
+        if not isinstance(function, FunctionType):
+            break
+    return function

@@ -1,0 +1,59 @@
+import functools
+import os
+
+import pytest
+import torch
+import torch._dynamo  # optimizers import it, which takes seconds: once is enough
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support import ON_RIG, forking  # noqa: E402
+from support.programs import Programs  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_cuda():
+    """Asked in a fork: a process that has touched CUDA cannot hand it to its children."""
+    return forking.call(torch.cuda.is_available)
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path.name == "selftest.py" and not ON_RIG else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("rig") and not ON_RIG:
+        pytest.skip("needs the rig's switches: run through tests/cudarig/run, without a GPU")
+    if item.get_closest_marker("cuda") and not has_cuda():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs a GPU, or the rig: run through tests/cudarig/run")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """A fault kills its process's CUDA context, so each test has a process of its own."""
+    return forking.run_test(item, nextitem)
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAFEREPR_DEBUG", "1")
+    monkeypatch.setenv("SAFEREPR_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("SAFEREPR", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def programs(tmp_path):
+    return Programs(tmp_path)

@@ -1,0 +1,59 @@
+"""debugpy and pydevd-pycharm, loaded from outside the interpreter as the IDEs load them."""
+
+import os
+import sys
+
+import pytest
+from dap_client import DapClient
+from pydevd_client import PydevdClient
+
+from support import ROOT
+
+FOLDER = ROOT / ".venv" / "debuggers"
+PATHS = {
+    "debugpy": FOLDER / "debugpy-1.8.23",
+    "pycharm": FOLDER / "pydevd-pycharm-263.7307.50",
+    "pycharm-2024.2": FOLDER / "pydevd-pycharm-242.26775.22",
+}
+BOTH = ["debugpy", "pycharm"]
+
+
+def path_of(debugger):
+    if not PATHS[debugger].exists():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{debugger} is not set up: run scripts/test")
+    return PATHS[debugger]
+
+
+def debug(debugger, script, *arguments, env=None, **options):
+    env = dict(env or {})
+    if debugger == "pycharm" and sys.version_info >= (3, 12):
+        env["USE_LOW_IMPACT_MONITORING"] = "1"  # as the IDE does
+    client = DapClient if debugger == "debugpy" else PydevdClient
+    path = path_of(debugger)
+    return client(sys.executable, script, arguments, env=env, debugger_path=path, timeout=120, **options)
+
+
+def run_to_uncaught(session, script):
+    """The stop, and its innermost frame in `script`."""
+    session.set_exception_filters(["uncaught"])
+    session.run()
+    return wait_in(session, script)
+
+
+def run_to_line(session, script, line):
+    session.set_breakpoints(script, [line])
+    session.run()
+    return wait_in(session, script)
+
+
+def wait_in(session, script):
+    stop = session.wait_for_stop()
+    return stop, next(frame for frame in session.stack(stop) if frame.file == str(script))
+
+
+def start_replay(session, frame, expression="saferepr.replay()"):
+    """The child's session, not yet running."""
+    answer = session.evaluate(frame, expression)
+    assert "running" in answer.value, answer.value + session.output
+    return session.accept_child()
