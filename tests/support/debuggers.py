@@ -16,6 +16,7 @@ PATHS = {
     "pycharm-2024.2": FOLDER / "pydevd-pycharm-242.26775.22",
 }
 BOTH = ["debugpy", "pycharm"]
+TIMEOUT = 60
 
 
 def path_of(debugger):
@@ -31,7 +32,7 @@ def debug(debugger, script, *arguments, env=None, **options):
         env["USE_LOW_IMPACT_MONITORING"] = "1"  # as the IDE does
     client = DapClient if debugger == "debugpy" else PydevdClient
     path = path_of(debugger)
-    return client(sys.executable, script, arguments, env=env, debugger_path=path, timeout=120, **options)
+    return client(sys.executable, script, arguments, env=env, debugger_path=path, timeout=TIMEOUT, **options)
 
 
 def run_to_uncaught(session, script):
