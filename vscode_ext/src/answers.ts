@@ -1,0 +1,56 @@
+/** What `saferepr/_hosts/editor.py` answers. An older installed copy may lack the optional keys. */
+
+export interface Location {
+  file: string;
+  line: number;
+  function: string;
+}
+
+export interface Diagnosis {
+  user: Location | null;
+  after: Location | null;
+  before: Location | null;
+  surfaced: Location | null;
+  hint: string | null;
+}
+
+export interface Finding {
+  diagnosis: Diagnosis | null;
+  headline: string | null;
+  report: string | null;
+}
+
+export interface Status extends Finding {
+  late: boolean;
+  torch?: boolean;
+  /** The debuggee's paths as the editor knows them, after `pathMappings`. */
+  files?: Record<string, string>;
+}
+
+export interface Result {
+  outcome: string;
+  error: { type: string; message: string } | null;
+  notes: string[];
+  /** Whether the replay has a debugger and will stop in it. */
+  attached: boolean;
+  text?: string;
+}
+
+export interface Saved {
+  file: string;
+  python: string;
+  program: string;
+}
+
+export interface Answers {
+  status: Status;
+  replay: { replay: number };
+  progress: Result;
+  cancel: object;
+  save: Saved;
+}
+
+/** What `saferepr show --json` prints. */
+export interface Shown extends Finding {
+  frames: { location: Location; when: string; variables: Record<string, string> }[];
+}

@@ -1,0 +1,7 @@
+/** The copy of saferepr and its dependencies that `build` puts into the extension. */
+
+import * as path from "node:path";
+
+export const BUNDLE = path.resolve(__dirname, "..", "..", "bundle");
+export const PLUGIN_FOLDER = path.join(BUNDLE, "saferepr", "_ide");
+export const PROGRAM = path.join(BUNDLE, "saferepr", "__main__.py");

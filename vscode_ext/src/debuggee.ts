@@ -1,0 +1,113 @@
+/** One debug session's process: follows its stops, and puts questions to saferepr in it. */
+
+import * as vscode from "vscode";
+
+import type { Answers } from "./answers";
+import { BUNDLE } from "./bundle";
+import { type Configuration, loadsPlugin, modeOf } from "./environment";
+import { answerIn, question, silent } from "./expressions";
+import { log } from "./messages";
+import { modeSetting } from "./setting";
+
+interface Message {
+  event?: string;
+  command?: string;
+  arguments?: { restart?: boolean };
+  body?: { threadId?: number; category?: string; output?: string };
+}
+
+const RESUMING = ["continue", "next", "stepIn", "stepOut", "goto"];
+
+const started = new vscode.EventEmitter<Debuggee>();
+const stopped = new vscode.EventEmitter<Debuggee>();
+const ended = new vscode.EventEmitter<Debuggee>();
+
+export class Debuggee implements vscode.DebugAdapterTracker {
+  static readonly byId = new Map<string, Debuggee>();
+  static readonly onStart = started.event;
+  static readonly onStop = stopped.event;
+  static readonly onEnd = ended.event;
+
+  readonly configuration: Configuration;
+  readonly mode: string | undefined;
+  isReplay = false;
+  usesTorch = false;
+  stoppedThread: number | undefined;
+  hasStopped = false;
+  hasEnded = false;
+  willRestart = false;
+  lastError = "";
+
+  constructor(readonly session: vscode.DebugSession) {
+    this.configuration = session.configuration;
+    this.mode = modeOf(this.configuration, modeSetting(session.workspaceFolder));
+    Debuggee.byId.set(session.id, this);
+    started.fire(this);
+  }
+
+  get isWatched(): boolean {
+    return this.mode !== "off" && !this.isReplay && !this.configuration.noDebug;
+  }
+
+  onWillReceiveMessage({ command, arguments: details }: Message): void {
+    if (RESUMING.includes(command ?? "")) this.stoppedThread = undefined;
+    if (command === "terminate" || command === "disconnect") {
+      this.willRestart ||= details?.restart ?? false;
+    }
+  }
+
+  onDidSendMessage({ event, body }: Message): void {
+    if (event === "initialized" && this.isWatched && !loadsPlugin(this.configuration)) {
+      this.bringIn();
+    } else if (event === "stopped") {
+      this.stoppedThread = body?.threadId;
+      this.hasStopped = true;
+      stopped.fire(this);
+    } else if (event === "output" && body?.category === "stderr") {
+      this.lastError = (this.lastError + (body.output ?? "")).slice(-2000);
+    }
+  }
+
+  end(): void {
+    this.stoppedThread = undefined;
+    this.hasEnded = true;
+    Debuggee.byId.delete(this.session.id);
+    ended.fire(this);
+  }
+
+  /** The debugger's id of a frame in a stopped thread. */
+  async frame(threadId = this.stoppedThread, depth = 0): Promise<number> {
+    if (threadId === undefined) throw new Error("the program is not paused");
+    const { stackFrames } = (await this.session.customRequest("stackTrace", {
+      threadId,
+      startFrame: depth,
+      levels: 1,
+    })) as { stackFrames: { id: number }[] };
+    if (!stackFrames[0]) throw new Error("the debugger shows no frame here");
+    return stackFrames[0].id;
+  }
+
+  async ask<Request extends keyof Answers>(
+    frameId: number,
+    request: Request,
+    ...rest: number[]
+  ): Promise<Answers[Request]> {
+    const { result } = (await this.session.customRequest("evaluate", {
+      expression: question(BUNDLE, request, ...rest),
+      frameId,
+      context: "clipboard", // the one context in which debugpy never shortens a value
+    })) as { result: string };
+    return answerIn(result) as Answers[Request];
+  }
+
+  /** Both requests are sent before the editor has seen `initialized`, and so before it answers. */
+  private bringIn(): void {
+    const expression = silent(question(BUNDLE, "start", ...(this.mode ? [this.mode] : [])));
+    this.session
+      .customRequest("evaluate", { expression, context: "watch" })
+      .then(undefined, (error: unknown) => log(`not loaded in "${this.session.name}"`, error));
+    // debugpy would let the program start in mid-evaluate. It does wait for a stack trace, and one
+    // of no thread is queued behind the evaluate.
+    this.session.customRequest("stackTrace", { threadId: 0 }).then(undefined, () => undefined);
+  }
+}

@@ -1,0 +1,41 @@
+/** The Python expressions that are evaluated in a debuggee, and their answers. */
+
+type Argument = string | number;
+
+/** Escapes nearly everything: debugpy also rewrites some plain text, such as `@LINE@`. */
+export function literal(value: Argument): string {
+  if (typeof value === "number") return String(value);
+  const escape = (letter: string) =>
+    `\\U${(letter.codePointAt(0) ?? 0).toString(16).padStart(8, "0")}`;
+  return `"${value.replace(/[^\w/.-]/gu, escape)}"`;
+}
+
+/** Uses no name that the frame may have rebound, and binds none. */
+export function question(bundle: string, request: string, ...rest: Argument[]): string {
+  const sys = '__import__("sys")';
+  // A folder that is merely called saferepr has a spec too, but no loader's origin.
+  const spec = '__import__("importlib.util").util.find_spec("saferepr")';
+  const isInstalled = `(${spec} and ${spec}.origin)`;
+  // The bundle goes last on the path, so that whatever the interpreter has wins.
+  const append = `${sys}.path.append(${literal(bundle)})`;
+  const editor = '__import__("saferepr._hosts.editor", fromlist=["_"])';
+  const ask = `${editor}.ask(${[request, ...rest].map(literal).join(", ")})`;
+  return `(${isInstalled} or ${append}, ${ask})[1] if ${sys}.version_info >= (3, 10) else None`;
+}
+
+/** Without a frame, debugpy prints an expression's value to the program's output. */
+export function silent(expression: string): string {
+  return `(${expression}, None)[1]`;
+}
+
+export function answerIn(value: string): unknown {
+  const encoded = /^'?1:([A-Za-z0-9+/=]+)'?$/.exec(value)?.[1];
+  if (encoded === undefined) {
+    throw new Error(
+      value === "None" ? "Python 3.10 or later is needed" : `unexpected answer: ${value}`,
+    );
+  }
+  const answer = JSON.parse(Buffer.from(encoded, "base64").toString()) as { failure?: string };
+  if (answer.failure !== undefined) throw new Error(answer.failure);
+  return answer;
+}

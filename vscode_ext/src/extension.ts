@@ -1,0 +1,60 @@
+/** All that the extension registers. */
+
+import * as vscode from "vscode";
+
+import { Debuggee } from "./debuggee";
+import { environmentFor } from "./environment";
+import { faultEditor, replayFile } from "./fault_file";
+import { decorate, goTo, markResources, setMarks } from "./marks";
+import { explained, log, panel } from "./messages";
+import { replayFrame } from "./replay";
+import { unsealed } from "./second_session";
+import { type MenuTarget, selectionOf } from "./selection";
+import { modeSetting } from "./setting";
+import { lookForFault, offerReplay } from "./stops";
+
+const DEBUGGERS = ["debugpy", "python"]; // the second is the name in older launch.json files
+
+const configurations: vscode.DebugConfigurationProvider = {
+  resolveDebugConfigurationWithSubstitutedVariables(folder, given) {
+    try {
+      return (
+        unsealed(given) ?? {
+          ...given,
+          env: environmentFor(given, modeSetting(folder), process.env),
+        }
+      );
+    } catch (error) {
+      log("the debug configuration was left as it is", error);
+      return given;
+    }
+  },
+};
+
+const trackers: vscode.DebugAdapterTrackerFactory = {
+  createDebugAdapterTracker: (session) => new Debuggee(session),
+};
+
+export function activate({ subscriptions }: vscode.ExtensionContext): void {
+  const { commands, debug, window } = vscode;
+  subscriptions.push(
+    panel,
+    ...markResources,
+    ...DEBUGGERS.flatMap((type) => [
+      debug.registerDebugConfigurationProvider(type, configurations),
+      debug.registerDebugAdapterTrackerFactory(type, trackers),
+    ]),
+    debug.onDidTerminateDebugSession(({ id }) => Debuggee.byId.get(id)?.end()),
+    debug.onDidChangeActiveDebugSession(offerReplay),
+    Debuggee.onStop(lookForFault),
+    Debuggee.onEnd(({ session }) => setMarks(session.id, [])),
+    window.onDidChangeVisibleTextEditors(decorate),
+    window.registerCustomEditorProvider("saferepr.fault", faultEditor),
+    commands.registerCommand(
+      "saferepr.replay",
+      explained(async (_: unknown, target?: MenuTarget) => replayFrame(await selectionOf(target))),
+    ),
+    commands.registerCommand("saferepr.replayFile", explained(replayFile)),
+    commands.registerCommand("saferepr.goTo", explained(goTo)),
+  );
+}

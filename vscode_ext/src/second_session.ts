@@ -1,0 +1,101 @@
+/** Replays a fault file in a debug session of its own. */
+
+import { mkdtemp, readFile, rm } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import * as path from "node:path";
+import * as vscode from "vscode";
+
+import type { Result } from "./answers";
+import { Debuggee } from "./debuggee";
+import type { Configuration } from "./environment";
+import { log } from "./messages";
+import type { Waiting } from "./waiting";
+import { lastLineOf } from "./wording";
+
+interface Replay {
+  file: string;
+  program: string;
+  python?: string;
+  isTemporary?: boolean;
+  like?: Configuration;
+}
+
+// VS Code expands ${...} anywhere in a configuration, even in a file's name, and that can run
+// commands. So the real keys travel under this one, encoded, until expansion is over.
+const SEALED = "safereprReplay";
+
+/** The whole configuration of a replay; undefined for any other. */
+export function unsealed(
+  configuration: vscode.DebugConfiguration,
+): vscode.DebugConfiguration | undefined {
+  const sealed: unknown = configuration[SEALED];
+  if (typeof sealed !== "string") return undefined;
+  return { ...configuration, ...(JSON.parse(Buffer.from(sealed, "hex").toString()) as object) };
+}
+
+export async function inSecondSession(
+  folder: vscode.WorkspaceFolder | undefined,
+  { file, program, python, isTemporary, like }: Replay,
+  waiting: Waiting,
+): Promise<void> {
+  const into = await mkdtemp(path.join(tmpdir(), "saferepr-"));
+  const keys = { ...like, python, program, args: ["replay", file, "--into", into] };
+  const sealed = Buffer.from(JSON.stringify(keys)).toString("hex");
+  const { seen, close } = follow(sealed, isTemporary ? [into, file] : [into]);
+  try {
+    if (waiting.isCancelled()) return;
+    waiting.step = "starting a debug session";
+    const hasStarted = await vscode.debug.startDebugging(folder, {
+      type: "debugpy",
+      request: "launch",
+      name: "Replay on CPU",
+      console: "internalConsole",
+      subProcess: false,
+      [SEALED]: sealed,
+    });
+    const { replay } = seen;
+    if (!hasStarted || !replay) {
+      throw new Error("the replay did not start; it needs the Python Debugger extension");
+    }
+    waiting.step = "running";
+    const result = await waiting.until(() => resultOf(replay, into));
+    if (result) await waiting.present(result, replay);
+    if (waiting.isCancelled()) await vscode.debug.stopDebugging(replay.session);
+  } finally {
+    close();
+  }
+}
+
+/** Finds the session, and removes `temporary` once both it and the caller are done with them. */
+function follow(sealed: string, temporary: string[]) {
+  const seen: { replay?: Debuggee } = {};
+  let isClosed = false;
+  const removeIfUnused = () => {
+    if (!isClosed || (seen.replay && (!seen.replay.hasEnded || seen.replay.willRestart))) return;
+    listening.dispose();
+    for (const each of temporary) {
+      rm(each, { recursive: true, force: true }).catch((error: unknown) => log("left", error));
+    }
+  };
+  const listening = vscode.Disposable.from(
+    Debuggee.onEnd(removeIfUnused),
+    Debuggee.onStart((started) => {
+      if (started.session.configuration[SEALED] !== sealed) return;
+      seen.replay = started;
+      started.isReplay = true;
+    }),
+  );
+  const close = () => {
+    isClosed = true;
+    removeIfUnused();
+  };
+  return { seen, close };
+}
+
+async function resultOf(replay: Debuggee, into: string): Promise<Result | undefined> {
+  const hadEnded = replay.hasEnded;
+  const text = await readFile(path.join(into, "result.json"), "utf8").catch(() => undefined);
+  if (text) return JSON.parse(text) as Result;
+  if (hadEnded) throw new Error(lastLineOf(replay.lastError) || "the replay ended unfinished");
+  return undefined;
+}

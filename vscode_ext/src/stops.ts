@@ -1,0 +1,54 @@
+/** At each stop, asks whether there is a fault and shows the answer. */
+
+import * as vscode from "vscode";
+
+import type { Status } from "./answers";
+import { Debuggee } from "./debuggee";
+import { goTo, setMarks } from "./marks";
+import { type Buttons, log, notify, showText } from "./messages";
+import { replayFrame } from "./replay";
+import { selectionIn } from "./selection";
+import { type Mark, marksOf } from "./wording";
+
+const announced = new WeakMap<Debuggee, string>();
+
+export async function lookForFault(debuggee: Debuggee): Promise<void> {
+  if (!debuggee.isWatched) return;
+  try {
+    const status = await debuggee.ask(await debuggee.frame(), "status");
+    if (!debuggee.hasEnded) show(debuggee, status);
+  } catch (error) {
+    if (debuggee.stoppedThread !== undefined) log(`no status of "${debuggee.session.name}"`, error);
+  }
+}
+
+export function offerReplay(): void {
+  const debuggee = Debuggee.byId.get(vscode.debug.activeDebugSession?.id ?? "");
+  void vscode.commands.executeCommand("setContext", "saferepr.canReplay", !!debuggee?.usesTorch);
+}
+
+function show(debuggee: Debuggee, status: Status): void {
+  debuggee.usesTorch = status.torch ?? true;
+  offerReplay();
+  const marks = marksOf(status).map((mark) => {
+    const file = status.files?.[mark.at.file] ?? mark.at.file;
+    return { ...mark, at: { ...mark.at, file } };
+  });
+  setMarks(debuggee.session.id, marks);
+  const culprit = marks.find((mark) => mark.blames);
+  const fault = JSON.stringify([status.headline, culprit]);
+  if (status.diagnosis && announced.get(debuggee) !== fault) announce(debuggee, status, culprit);
+  announced.set(debuggee, fault);
+}
+
+function announce(debuggee: Debuggee, status: Status, culprit: Mark | undefined): void {
+  const buttons: Buttons = {
+    ...(culprit && { "Go to culprit": () => goTo(culprit.at) }),
+    "Replay on CPU": async () => replayFrame(await selectionIn(debuggee)),
+    Report: () => showText(status.report ?? ""),
+  };
+  let text = `saferepr: ${status.headline ?? ""}`;
+  if (culprit) text += ` (${vscode.workspace.asRelativePath(culprit.at.file)}:${culprit.at.line})`;
+  else if (status.late) text += ". To find the culprit, attach before the fault happens.";
+  notify("error", text, buttons);
+}

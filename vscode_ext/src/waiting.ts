@@ -1,0 +1,65 @@
+/** The progress notification of a replay, and what is shown when it is over. */
+
+import { setTimeout as sleep } from "node:timers/promises";
+import * as vscode from "vscode";
+
+import type { Result } from "./answers";
+import type { Debuggee } from "./debuggee";
+import { bringToFront } from "./focus";
+import { notify, showText } from "./messages";
+import { summaryOf } from "./wording";
+
+const POLL_MS = 250;
+
+export class Waiting {
+  step = "starting";
+
+  constructor(private readonly token: vscode.CancellationToken) {}
+
+  /** Undefined if the user cancels first. */
+  async until<T>(poll: () => Promise<T | undefined> | T | undefined): Promise<T | undefined> {
+    while (!this.isCancelled()) {
+      const found = await poll();
+      if (found !== undefined) return found;
+      await sleep(POLL_MS);
+    }
+    return undefined;
+  }
+
+  isCancelled(): boolean {
+    return this.token.isCancellationRequested;
+  }
+
+  /** Waits for the replay's stop, if it will have one, and says what came of it. */
+  async present(result: Result, replay: Debuggee | undefined): Promise<void> {
+    if (result.attached && replay) {
+      this.step = "stopping in the debugger";
+      await this.until(() => replay.hasStopped || replay.hasEnded || undefined);
+      if (this.isCancelled()) return;
+      await bringToFront(replay);
+    }
+    const summary = summaryOf(result);
+    notify(result.outcome === "reproduced" ? "information" : "warning", summary, {
+      Details: () => showText(result.text ?? summary),
+    });
+  }
+}
+
+export async function withProgress(work: (waiting: Waiting) => Promise<void>): Promise<void> {
+  const location = vscode.ProgressLocation.Notification;
+  await vscode.window.withProgress(
+    { location, title: "Replaying on the CPU", cancellable: true },
+    async (progress, token) => {
+      const [waiting, began] = [new Waiting(token), Date.now()];
+      const clock = setInterval(() => {
+        const seconds = Math.floor((Date.now() - began) / 1000);
+        progress.report({ message: `${waiting.step} (${seconds} s)` });
+      }, POLL_MS);
+      try {
+        await work(waiting);
+      } finally {
+        clearInterval(clock);
+      }
+    },
+  );
+}

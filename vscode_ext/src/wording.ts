@@ -1,0 +1,39 @@
+/** Python's answers as short texts for the editor. */
+
+import type { Finding, Location, Result } from "./answers";
+
+export interface Mark {
+  at: Location;
+  text: string;
+  blames: boolean;
+}
+
+/** The culprit's line or, for a fault that has none, the ends of the span in which it lies. */
+export function marksOf({ diagnosis, headline }: Finding): Mark[] {
+  if (!diagnosis) return [];
+  if (diagnosis.user) return [{ at: diagnosis.user, text: headline ?? "", blames: true }];
+  const ends = [
+    { at: diagnosis.after, text: "the CUDA fault came after this line" },
+    { at: diagnosis.before, text: "the CUDA fault came no later than this line" },
+  ];
+  return ends.flatMap(({ at, text }) => (at ? [{ at, text, blames: false }] : []));
+}
+
+export function summaryOf({ outcome, error, notes, text }: Result): string {
+  const headline = text?.split("\n")[0] ?? `saferepr replay: ${outcome}`;
+  const parts = [headline, ...(error ? [`${error.type}: ${error.message}`] : []), ...notes];
+  return parts.join(" \u2014 ");
+}
+
+/** A notification turns `[text](command:...)` into a link. An invisible joiner prevents that. */
+export function withoutLinks(text: string): string {
+  return text.replaceAll("](", "]\u2060(");
+}
+
+export function lastLineOf(text: string): string {
+  return (text.trim().split("\n").at(-1) ?? "").replace(/^saferepr: /, "");
+}
+
+export function reasonOf(error: unknown): string {
+  return lastLineOf(error instanceof Error ? error.message : String(error));
+}

@@ -1,0 +1,80 @@
+import assert from "node:assert/strict";
+import * as path from "node:path";
+
+import { eventually } from "./processes";
+import { caseOf, lineOf, scenario } from "./scenario";
+import { ODD } from "./server";
+
+const TRAIN = caseOf("small_embedding.py");
+const CULPRIT = lineOf(TRAIN, "# CULPRIT");
+const SURFACED = lineOf(TRAIN, "imgs = imgs.to(device)");
+const HEADLINE = "index 1420 is out of range for Captioner.embed, which has 1000 rows";
+
+scenario("a fault is shown, and one click stops in its replay", async ({ open, server }) => {
+  const editor = await open({ files: { "train.py": TRAIN } });
+  await editor.startDebugging();
+
+  await editor.stoppedIn("train", "train.py", SURFACED);
+  await editor.variable("loss", /^Tensor\[\] float32 cuda:0 .*\(device lost; never computed\)/);
+  await editor.variable("CUDA fault", /^index 1420 is out of range/);
+  const firstFetch = server.messages().find(({ command }) => command === "variables");
+  assert.match(JSON.stringify(firstFetch), /device lost; never computed/);
+
+  await editor.notification(/index 1420/).waitFor();
+  assert.deepEqual(await editor.notifications(), [`saferepr: ${HEADLINE} (train.py:${CULPRIT})`]);
+  await editor.screenshot("fault");
+  await editor.press(/index 1420/, "Go to culprit");
+  await editor.cursorOn("train.py", CULPRIT);
+  const mark = ["words = self.embed(captions) # CULPRIT", HEADLINE];
+  await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
+  await eventually(async () => {
+    assert.match((await editor.problems()).join("|"), /^index 1420 [^|]*saferepr ?\[Ln 21,[^|]*$/);
+  });
+
+  await editor.toolbar("Replay on CPU").click();
+  await editor.notification(/Replaying on the CPU/).waitFor();
+  await editor.stoppedIn("forward", "train.py", CULPRIT);
+  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\d+, /);
+  await editor.notification(/saferepr replay: reproduced.*IndexError/).waitFor();
+  await editor.screenshot("replay");
+  await editor.evaluate("int(captions[7, 0]), self.embed.weight.is_cpu", "(1420, True)");
+  assert.equal(await editor.toolbar("Replay on CPU").count(), 0);
+
+  await editor.toolbar("Continue").click();
+  await editor.stoppedIn("train", "train.py", SURFACED);
+  await editor.variable("loss", /device lost/);
+  await eventually(() => assert.deepEqual(server.leftovers(), []));
+
+  await editor.stopDebugging();
+  await eventually(async () => assert.deepEqual(await editor.problems(), []));
+  await editor.page.locator(".view-line", { hasText: "CULPRIT" }).waitFor();
+  assert.deepEqual(await editor.marks(), []);
+});
+
+scenario("odd paths, PYTHONPATH and sitecustomize work, in the replay too", async (scene) => {
+  const editor = await scene.open({
+    name: ODD,
+    files: {
+      "train.py": TRAIN.replace("import torch", "import torch, vocabulary"),
+      "lib/vocabulary.py": "SIZE = 1000",
+      "lib/sitecustomize.py": "import sys; sys.customised = True",
+    },
+    launch: {
+      console: "internalConsole",
+      env: { PYTHONPATH: `\${workspaceFolder}/lib${path.delimiter}\${env:PYTHONPATH}` },
+    },
+  });
+  await editor.startDebugging();
+  await editor.variable("loss", /device lost; never computed/);
+  const customised = "__import__('sys').customised, vocabulary.SIZE";
+  await editor.evaluate(customised, "(True, 1000)");
+  await editor.evaluate("'/bundle/saferepr/' in saferepr.__file__", "True");
+
+  await editor.press(/index 1420/, "Replay on CPU");
+  await editor.stoppedIn("forward", "train.py", CULPRIT);
+  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+  assert.equal((await editor.marks())[0]?.[1], HEADLINE);
+
+  await editor.stopDebugging();
+  await eventually(() => assert.deepEqual(scene.server.leftovers(), []));
+});

@@ -1,0 +1,144 @@
+/** What a user sees and does in the workbench. */
+
+import assert from "node:assert/strict";
+import * as path from "node:path";
+import type { FrameLocator, Locator, Page } from "playwright-core";
+
+import { EXTENSION } from "../places";
+import { eventually } from "./processes";
+
+const plain = (text: string) => text.replace(/\s+/g, " ").trim();
+
+export class Workbench {
+  constructor(readonly page: Page) {}
+
+  private async texts(selector: string): Promise<string[]> {
+    return (await this.page.locator(selector).allInnerTexts()).map(plain);
+  }
+
+  async screenshot(name: string): Promise<void> {
+    await this.page.screenshot({ path: path.join(EXTENSION, "screenshots", `${name}.png`) });
+  }
+
+  async command(title: string): Promise<void> {
+    const input = this.page.locator(".quick-input-widget input").first();
+    const row = this.page.locator(".quick-input-list .monaco-list-row", { hasText: title }).first();
+    // The list is computed once, and a command may not be offered yet.
+    await eventually(async () => {
+      await this.page.keyboard.press("F1");
+      await input.fill(`>${title}`, { timeout: 3000 });
+      await row.click({ timeout: 3000 });
+    });
+  }
+
+  async open(name: string): Promise<void> {
+    await this.page.locator(".explorer-folders-view .monaco-list-row", { hasText: name }).click();
+    await this.page.locator(".tab.active", { hasText: name }).waitFor();
+  }
+
+  async startDebugging(): Promise<void> {
+    await this.page.locator(".activitybar [aria-label^='Run and Debug']").first().click();
+    await this.page.locator(".start-debug-action-item", { hasText: "Train" }).waitFor();
+    await this.page.locator(".start-debug-action-item .codicon-debug-start").click();
+  }
+
+  toolbar(label: string): Locator {
+    return this.page.locator(`.debug-toolbar .action-label[aria-label^="${label}"]`);
+  }
+
+  async stopDebugging(): Promise<void> {
+    await this.page.keyboard.press("Shift+F5");
+    await this.page.locator(".debug-toolbar").waitFor({ state: "hidden" });
+  }
+
+  /** Waits until the Variables view shows `name` with such a value. */
+  async variable(name: string, value: RegExp): Promise<void> {
+    await eventually(async () => {
+      const rows = await this.texts(".debug-variables .monaco-list-row");
+      const row = rows.find((text) => text.startsWith(`${name} =`));
+      assert.ok(row, `no ${name} in:\n${rows.join("\n")}`);
+      assert.match(row.slice(name.length + 2).trim(), value);
+    });
+  }
+
+  async variableNames(): Promise<string[]> {
+    return (await this.texts(".debug-variables .name")).map((name) => name.replace(/ =$/, ""));
+  }
+
+  frame(name: string): Locator {
+    const label = this.page.locator(".label", { hasText: new RegExp(`^${name}$`) });
+    return this.page.locator(".debug-call-stack .stack-frame", { has: label });
+  }
+
+  /** Waits until this frame is the selected one. */
+  async stoppedIn(name: string, file: string, line: number): Promise<void> {
+    await eventually(async () => {
+      const selected = await this.texts(".debug-call-stack .selected .stack-frame");
+      assert.deepEqual(selected, [`${name} ${file} ${line}:1`]);
+    });
+  }
+
+  sessions(): Promise<string[]> {
+    return this.texts(".debug-call-stack .session .name");
+  }
+
+  async cursorOn(file: string, line: number): Promise<void> {
+    await this.page.locator(".tab.active", { hasText: file }).waitFor();
+    await this.page.locator(".statusbar-item", { hasText: `Ln ${line},` }).waitFor();
+  }
+
+  async chooseFromMenu(target: Locator, label: string): Promise<void> {
+    await target.click({ button: "right" });
+    const item = this.page.getByRole("menuitem", { name: label });
+    await item.waitFor();
+    await this.page.waitForTimeout(400); // a new menu ignores clicks for a moment
+    await item.click();
+  }
+
+  notification(text: RegExp): Locator {
+    return this.page.locator(".notification-list-item", { hasText: text });
+  }
+
+  notifications(): Promise<string[]> {
+    return this.texts(".notification-list-item-message");
+  }
+
+  async press(notification: RegExp, button: string): Promise<void> {
+    await this.notification(notification).getByRole("button", { name: button }).click();
+  }
+
+  /** Each line of code in view that has a text beside it, with that text. */
+  async marks(): Promise<string[][]> {
+    const marks = await this.page.evaluate<string[][]>(`
+      [...document.querySelectorAll(".view-line [class*='ced-']")]
+        .map((span) => [span.closest(".view-line").innerText, getComputedStyle(span, "::after").content])
+        .filter(([, content]) => content.startsWith('"'))
+        .map(([line, content]) => [line, JSON.parse(content)])`);
+    return marks.map((mark) => mark.map(plain));
+  }
+
+  async problems(): Promise<string[]> {
+    const view = this.page.locator(".markers-panel");
+    if (!(await view.isVisible())) await this.command("Problems: Focus on Problems View");
+    await view.waitFor();
+    return this.texts(".markers-panel .marker-message-line");
+  }
+
+  async evaluate(expression: string, result: string): Promise<void> {
+    await this.command("Debug Console: Focus on Debug Console View");
+    await this.page.locator(".repl-input-wrapper .monaco-editor.focused").waitFor();
+    await this.page.keyboard.insertText(expression);
+    await this.page.keyboard.press("Enter");
+    await eventually(async () => {
+      assert.equal((await this.texts(".repl .evaluation-result")).at(-1), result);
+    });
+  }
+
+  async outputShows(text: RegExp): Promise<void> {
+    await eventually(async () => assert.match((await this.texts(".output-view")).join(), text));
+  }
+
+  report(): FrameLocator {
+    return this.page.frameLocator("iframe.webview:visible").frameLocator("#active-frame");
+  }
+}
