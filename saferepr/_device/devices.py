@@ -18,14 +18,15 @@ from saferepr._device.saferepr_cuda import CudaDevice
 _FIRST_TICK_SECONDS, _TICK_SECONDS = 0.02, 0.25
 
 known: dict[torch.device, Device] = {}
+watched_from_the_start = False
 
 
 def has_driver() -> bool:
     return torch.version.hip is None and driver.load() is not None
 
 
-def _discover() -> None:
-    if not torch.cuda.is_initialized():
+def _discover(starting: bool = False) -> None:
+    if not (starting or torch.cuda.is_initialized()):
         return
     kind = CudaDevice if has_driver() else DriverlessDevice
     # Cheap after the first call; asked only once CUDA has started, so that it starts nothing.
@@ -80,10 +81,11 @@ _tick: _Tick | None = None
 
 
 def start_watching() -> None:
-    """Call once CUDA has started."""
-    global _tick
+    """Call as CUDA starts, when torch does not yet say that it has, or later."""
+    global _tick, watched_from_the_start
     if _tick is None:
-        _discover()
+        watched_from_the_start = not torch.cuda.is_initialized()
+        _discover(starting=True)
         _set_watched(True)
         recording.start()
         _tick = _Tick()

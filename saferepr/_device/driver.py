@@ -23,6 +23,8 @@ _SIGNATURES = {
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
     "cuStreamIsCapturing": (c_void_p, c_void_p),
+    # Looked up now, since the first lookup runs Python code that a debugger would step into.
+    **dict.fromkeys(("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"), (c_void_p,)),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from saferepr._device import devices
 from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
 from saferepr._places import Location, users_location
 from saferepr._record import saferepr_wrappers as wrappers
@@ -39,8 +40,9 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
             ]
         else:
             rows.append(("note", f"{inside}, but its operands keep its rule"))
-    if not wrappers.watching:
-        rows.append(("note", "saferepr was not watching when the device faulted"))
+    has_marks = evidence.left or evidence.entered
+    if not (wrappers.watching and (devices.watched_from_the_start or has_marks)):
+        rows.append(("note", "saferepr was not watching from the start, and has no mark before it"))
         rows.append(("help", "call saferepr.install() at the start, or use `saferepr run`"))
     elif device.marks_failure:
         rows += [("note", f"marks do not work here: {device.marks_failure}"), ("help", _GUARD)]

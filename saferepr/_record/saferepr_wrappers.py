@@ -90,6 +90,10 @@ def _wrap(operator: Operator) -> Callable[..., Any]:
             if refusal:
                 raise refusal
             return launch(keys & below, *args, **kwargs)
+        except Exception as error:
+            # PyCharm's "On raise" stops only in the innermost frame of a traceback.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
         finally:
             _inside.discard(thread)
             refusal = None  # it would form a cycle with its traceback

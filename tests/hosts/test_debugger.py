@@ -75,7 +75,7 @@ def test_view_as_array_shows_the_rescued_values(programs, debugger):
     script = programs.write(HOLDERS)
     with debug(debugger, script) as session:
         _, frame = run_to_uncaught(session, script)
-        array = session.request(GET_ARRAY, 0, 0, -1, -1, "%", frame.thread, frame.id, "FRAME", "ids")
+        array = session.request(GET_ARRAY, 0, 0, -1, -1, "%", frame.thread, frame.id, "FRAME", 0, "ids")
         assert 'value="12"' in array
         if debugger == "pycharm":
             table = session.request(TABLE_EXEC, frame.thread, frame.id, "ids", "SLICE_CSV", 0, 3, "%s")

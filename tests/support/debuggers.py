@@ -16,7 +16,7 @@ PATHS = {
     "pycharm-2024.2": FOLDER / "pydevd-pycharm-242.26775.22",
 }
 BOTH = ["debugpy", "pycharm"]
-TIMEOUT = 60
+TIMEOUT = 30
 
 
 def path_of(debugger):
@@ -27,7 +27,7 @@ def path_of(debugger):
 
 
 def debug(debugger, script, *arguments, env=None, **options):
-    env = dict(env or {})
+    env = {"IPYTHONENABLE": "False", **(env or {})}  # PyCharm's console is older than IPython 9
     if debugger == "pycharm" and sys.version_info >= (3, 12):
         env["USE_LOW_IMPACT_MONITORING"] = "1"  # as the IDE does
     client = DapClient if debugger == "debugpy" else PydevdClient
