@@ -1,0 +1,4 @@
+package com.intellij.openapi.editor.colors;
+
+public final class TextAttributesKey {
+}

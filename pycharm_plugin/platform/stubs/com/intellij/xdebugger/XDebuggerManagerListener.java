@@ -1,0 +1,6 @@
+package com.intellij.xdebugger;
+
+public interface XDebuggerManagerListener {
+    default void processStarted(XDebugProcess process) {
+    }
+}

@@ -1,0 +1,7 @@
+package com.intellij.xdebugger;
+
+import com.intellij.openapi.vfs.VirtualFile;
+
+public interface XSourcePosition {
+    VirtualFile getFile();
+}

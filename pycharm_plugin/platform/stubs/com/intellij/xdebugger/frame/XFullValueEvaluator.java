@@ -1,0 +1,4 @@
+package com.intellij.xdebugger.frame;
+
+public abstract class XFullValueEvaluator {
+}

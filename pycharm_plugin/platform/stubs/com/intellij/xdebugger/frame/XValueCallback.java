@@ -1,0 +1,5 @@
+package com.intellij.xdebugger.frame;
+
+public interface XValueCallback {
+    void errorOccurred(String message);
+}

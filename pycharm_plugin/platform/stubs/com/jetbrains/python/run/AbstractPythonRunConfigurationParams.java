@@ -1,0 +1,4 @@
+package com.jetbrains.python.run;
+
+public interface AbstractPythonRunConfigurationParams {
+}

@@ -1,0 +1,24 @@
+"""Runs in the paused program, to make saferepr importable. Any Python 3 must parse it."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+OLDEST = (3, 10)
+
+
+def arrive(bundle):
+    return ":".join([str(os.getpid()), _state(bundle)])
+
+
+def _state(bundle):
+    if sys.version_info < OLDEST:
+        return "old"
+    if "saferepr._hosts.editor" in sys.modules:
+        return "known"
+    # Any folder called saferepr is found, as a namespace package without an origin.
+    if not getattr(find_spec("saferepr"), "origin", None):
+        if not os.path.isdir(bundle):
+            return "remote"
+        sys.path.append(bundle)
+    return "new"
