@@ -66,6 +66,14 @@ def test_an_old_python_is_untouched_and_a_click_says_why(ide, project):
     assert_finishes_untouched(session)
 
 
+def test_saferepr_off_keeps_the_bundle_out(ide, project, bare_python):
+    options = {"python": bare_python, "env": {"SAFEREPR": "off"}}
+    session = pause_bystander(ide, project, "pydevd", FAKE_TORCH, **options)
+    session.click()
+    assert "SAFEREPR is set to off" in ide.balloon().text
+    assert_finishes_untouched(session)
+
+
 @both
 def test_an_interpreter_that_cannot_see_the_bundle_is_untouched_and_a_click_says_why(
     ide, project, plugin, bare_python, backend
@@ -166,18 +174,29 @@ def test_a_users_text_stays_text_and_a_link_that_leads_nowhere_says_so(ide, proj
     assert ide.balloon().text == "Pause the program and select a frame first."
 
 
-def test_a_replay_with_nowhere_to_stop_says_why(ide, project):
+def test_a_replay_that_cannot_start_or_has_nowhere_to_stop_says_why(ide, project):
     source = """
-        import cudarig, torch
-        x = torch.ones(3).cuda()
-        cudarig.inject(cudarig.ILLEGAL_ADDRESS)
-        exec(compile("print(x.cpu())", "<generated>", "exec"))
+        import os, tempfile, torch
+
+        def step(x):
+            if x.is_cpu:
+                os._exit(3)
+            return x
+
+        tempfile.tempdir = "no such folder"
+        step(torch.ones(3).cuda())
     """
-    session = ide.debug("debugpy", write(project, source), subProcess=False).run()
-    assert ide.balloon().links == "Replay on CPU"
+    script = write(project, source)
+    session = ide.debug("debugpy", script, subProcess=False)
+    session.run(script, line_of(script, "return x"))
+    ide.settle()
+    session.click()
+    assert "No such file or directory" in ide.balloon().text
+
+    ide.settle()
+    (project / "no such folder").mkdir()
     session.click()
     text = ide.balloon().text
-    print(text)
-    assert text.startswith("saferepr replay: unsupported")
+    assert text.startswith("saferepr replay: unsupported") and "ended with status 3" in text
     ide.settle()
     assert ide.host.seen("launched") == []

@@ -64,6 +64,7 @@ final class Debuggee {
     private String obstacle() {
         return switch (state) {
             case "old" -> "saferepr needs Python 3.10 or later.";
+            case "off" -> "saferepr is off in this process: it is a replay, or SAFEREPR is set to off.";
             case "remote" -> "This interpreter cannot see the plugin's copy of saferepr. "
                 + "Install saferepr in it.";
             default -> "This process has not imported torch.";

@@ -14,6 +14,8 @@ def arrive(bundle):
 def _state(bundle):
     if sys.version_info < OLDEST:
         return "old"
+    if os.environ.get("SAFEREPR", "").strip().lower() == "off":
+        return "off"
     if "saferepr._hosts.editor" in sys.modules:
         return "known"
     # Any folder called saferepr is found, as a namespace package without an origin.
