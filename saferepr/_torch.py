@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -66,6 +67,15 @@ def schema_of(overload: Any) -> Any:
 
 def redispatcher(overload: Any) -> Any:
     return overload._handle.redispatch_boxed
+
+
+def wrap_cuda_kernel(library: Any, overload: Any, wrap: Callable[[Any], Any]) -> None:
+    """Only for an operator that never waits: the kernel is called with the GIL held."""
+    if has_kernel(overload, "CUDA"):
+        kernel: Any = torch.library.get_kernel(overload, "CUDA")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            library.impl(overload, wrap(kernel.call_boxed), "CUDA", with_keyset=True)
 
 
 def has_kernel(overload: Any, key: str) -> bool:

@@ -84,6 +84,8 @@ class CudaDevice:
                     return None
             lane = CudaLane(self._index, key[0], len(self._lanes), self._arena, self._exports)
             self._lanes[key] = lane
+            if lane.stream != _DEFAULT_STREAM and not self.is_capturing():
+                self._mark_default_stream(now_us())  # or nothing would vouch for the weights
             return lane
 
     def tick(self) -> None:
@@ -102,7 +104,7 @@ class CudaDevice:
 
     def _mark_default_stream(self, passed_us: int) -> None:
         self._tick_lane = lane = self._tick_lane or self._new_lane((_DEFAULT_STREAM, 0))
-        with driver.using(self._index):
+        with self._lock, driver.using(self._index):
             if lane and not driver.is_capturing(0) and lane.enter((), {}) is not None:
                 lane.leave()
                 reached = lane.reached()

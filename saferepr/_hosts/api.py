@@ -52,14 +52,15 @@ def recover(obj: Any, strict: bool) -> Any:
     return recover.recover(obj, strict)
 
 
-def diagnose(error: object) -> Diagnosis | None:
+def diagnose(error: object, wait: float = 2.0) -> Diagnosis | None:
     if not (error is None or isinstance(error, BaseException)):
         raise SafereprError(f"diagnose() takes an exception, not {type(error).__name__}")
     if "torch" not in sys.modules:
         return None
     from saferepr._diagnose import finder
 
-    return untraced(finder.diagnose, error or debugger.stopped_on() or targets.recent_error())
+    error = error or debugger.stopped_on() or targets.recent_error()
+    return untraced(finder.diagnose, error, wait)
 
 
 def save(path: object, target: object, caller: FrameType) -> Path:

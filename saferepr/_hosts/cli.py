@@ -141,7 +141,7 @@ def _replay(options: argparse.Namespace) -> int:
     if options.json and options.pdb:
         raise SafereprError("--json and --pdb cannot be combined: both need standard output")
     file = FaultFile(options.file)
-    if not options.into:
+    if not options.into or options.into != file.path.parent:  # else a parent has just written it
         file.verify()
     if options.into or options.pdb or debugger.is_attached():
         replay_process.run(file, options.into, options.pdb, options.json)

@@ -163,6 +163,11 @@ def stopped_on() -> BaseException | None:
     return None
 
 
+def path_in_editor(file: str) -> str:
+    mapper = getattr(sys.modules.get("pydevd_file_utils"), "map_file_to_client", None)
+    return str(mapper(file)[0]) if mapper else file
+
+
 def has_breakpoints() -> bool:
     return any(_debugger().breakpoints.values())
 

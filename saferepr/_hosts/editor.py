@@ -22,6 +22,8 @@ from saferepr._places import PACKAGE
 from saferepr._replay import result
 from saferepr._text import one_line
 
+_BUSY_SECONDS = 0.5  # the variables view waits behind `status`
+
 _replays: list[result.Replay] = []
 _pages: list[str] = []
 
@@ -48,16 +50,21 @@ def page(number: int) -> str:
 
 def _start(mode: str | None = None) -> dict[str, Any]:
     """Bring saferepr into a session that began without it. Harmless if it is there already."""
-    if mode and not installation.current.asked:
+    if mode and not (installation.current.asked or installation.is_forked):
         installation.install(mode, None, None, asked=False)
     debugger.start_in_running_debugger()
     return {"mode": installation.current.mode, "late": debugger.started_late}
 
 
 def _status() -> dict[str, Any]:
-    diagnosis = api.diagnose(None) if installation.current.mode else None
+    """`files` maps the program's paths to the editor's, which differ in a remote session."""
+    diagnosis = api.diagnose(None, _BUSY_SECONDS) if installation.current.mode else None
+    found = diagnosis.to_dict() if diagnosis else {}
+    places = [*found.get("stack", ()), *map(found.get, ("user", "after", "before", "surfaced"))]
     return {
-        "diagnosis": diagnosis and diagnosis.to_dict(),
+        "torch": "torch" in sys.modules,
+        "files": {at["file"]: debugger.path_in_editor(at["file"]) for at in places if at},
+        "diagnosis": found or None,
         "headline": diagnosis and headline_of(diagnosis),
         "report": diagnosis and str(diagnosis),
         "late": debugger.started_late,
@@ -70,10 +77,13 @@ def _replay() -> dict[str, Any]:
 
 
 def _progress(replay: int) -> dict[str, Any]:
-    """`outcome` is `running` until the child has one; `attached` says whether it will stop."""
+    """`outcome` is `running` until the child has one.
+
+    `stops` says whether there is a place to stop at, and `attached` whether the child stops there.
+    """
     found = result.progress_of(_replays[replay])
-    attached = found.get("attached", False)
-    return {**result.public_part(found), "attached": attached, "text": result.text_of(found)}
+    flags = {key: found.get(key, False) for key in ("stops", "attached")}
+    return {**result.public_part(found), **flags, "text": result.text_of(found)}
 
 
 def _cancel(replay: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from saferepr._text import one_line
 
 _lock = threading.RLock()
 _waiting_for_torch = False
+is_forked = False
 
 
 def is_off() -> bool:
@@ -103,8 +104,8 @@ def _wire(*_: object) -> None:
 
 
 def _turn_off_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, is_forked
+    _lock, is_forked = threading.RLock(), True
     if current.mode and not _waiting_for_torch:
         uninstall()
 

@@ -53,7 +53,7 @@ def _leave(temporary: Path | None, status: int) -> NoReturn:
 
 
 def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoReturn:
-    """`into` is the folder of a parent that waits for the result."""
+    """`into` is the folder of a parent or an editor that waits for the result."""
     folder = into or Path(tempfile.mkdtemp(prefix="saferepr-"))
     status, stdout = 1, sys.stdout
     try:
@@ -67,10 +67,11 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
         search, result, attempt = untraced(_search, file, folder)
         sys.stdout = stdout
         status = int(result["outcome"] != "reproduced")
-        can_stop = attempt is not None and attempt.loaded and _stops(attempt)
+        can_stop = bool(attempt and attempt.loaded and _stops(attempt))
         if into:
+            for_editors = {"stops": can_stop, "attached": attached and can_stop}
             (folder / "partial").write_text(
-                json.dumps({**result, "attached": attached and can_stop})
+                json.dumps({**result, **for_editors, "text": text_of(result)})
             )
             os.replace(folder / "partial", folder / RESULT)
         if as_json:

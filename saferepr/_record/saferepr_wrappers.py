@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections import deque
@@ -60,15 +61,20 @@ _library: list[torch.library.Library] = []
 
 def register() -> None:
     """Never undone: unregistering a kernel crashes threads that are running it."""
-    if not _library:
-        _library.append(torch.library.Library("aten", "IMPL"))
-        for overload, operator in operators().items():
-            if not _torch.has_kernel(overload, "BackendSelect"):
-                _library[0].impl(overload, _wrap(operator), "BackendSelect", with_keyset=True)
+    if _library:
+        return
+    _library.append(library := torch.library.Library("aten", "IMPL"))
+    for overload, operator in operators().items():
+        if operator.rule.name == "_assert_async":
+            # CPU kernels raise their own errors through it, and C++ cannot catch one from Python.
+            _torch.wrap_cuda_kernel(library, overload, functools.partial(_wrap, operator))
+        elif not _torch.has_kernel(overload, "BackendSelect"):
+            wrapper = _wrap(operator, _torch.redispatcher(overload))
+            library.impl(overload, wrapper, "BackendSelect", with_keyset=True)
 
 
-def _wrap(operator: Operator) -> Callable[..., Any]:
-    launch, below = _torch.redispatcher(operator.overload), _torch.keys_below_wrappers()
+def _wrap(operator: Operator, launch: Callable[..., Any]) -> Callable[..., Any]:
+    below = _torch.keys_below_wrappers()
     get_ident, no_torch_function = threading.get_ident, _torch.NoTorchFunction
 
     def watched(keys: Any, *args: Any, **kwargs: Any) -> Any:

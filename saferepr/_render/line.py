@@ -40,6 +40,8 @@ def number_text(number: Any) -> str:
 
 def tensor_line(tensor: torch.Tensor) -> str:
     with plain_torch():
+        if torch.nn.parameter.is_lazy(tensor):
+            return f"{type(tensor).__name__} {dtype_name(tensor.dtype)} {tensor.device} (no values)"
         shape = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
         words = [f"{type(tensor).__name__}[{shape}]", dtype_name(tensor.dtype), str(tensor.device)]
         return " ".join([*words, *_autograd(tensor), _contents(tensor)])

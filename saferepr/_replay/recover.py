@@ -21,7 +21,7 @@ from saferepr._replay.tensor_table import Entry, TensorTable, tensor_in
 from saferepr._text import counted, listed, one_line
 
 _CERTAIN = ("live", "rescued", "witnessed")
-_CALLER = 4  # frames from here to the user's call
+_CALLER = 5  # frames from here to the user's call
 
 
 def _rebuild_closure(function: types.FunctionType, cells: tuple[Any, ...]) -> types.FunctionType:

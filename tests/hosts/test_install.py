@@ -1,0 +1,96 @@
+import sys
+
+import pytest
+import torch
+from support.faults import cuda, kill
+
+import saferepr
+from saferepr._hosts.settings import current
+
+FAULT = "x = torch.tensor([5]).cuda()\nx[x].item()\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"mode": "gaurd"}, "mode must be 'render', 'watch' or 'guard', not 'gaurd'"),
+        ({"budget": -1}, "budget must be a number of bytes"),
+        ({"budget": "2GB"}, "not '2GB'"),
+        ({"budget": float("nan")}, "not nan"),
+        ({"save": "run.fault"}, "save must be True or False"),
+    ],
+)
+def test_a_bad_argument_is_named_and_changes_nothing(arguments, cause):
+    with pytest.raises(saferepr.SafereprError, match=cause):
+        saferepr.install(**arguments)
+    assert current.mode is None
+
+
+def test_none_leaves_a_setting_and_a_with_block_restores_it():
+    hook = sys.excepthook
+    saferepr.install("render", budget=5)
+    with saferepr.install("guard", save=False):
+        saferepr.install()
+        assert (current.mode, current.budget, current.save) == ("guard", 5, False)
+    assert (current.mode, current.budget, current.save) == ("render", 5, None)
+    assert sys.excepthook is hook
+
+
+@pytest.mark.parametrize(
+    ("variable", "given", "mode"),
+    [("guard", None, "guard"), ("guard", "render", "render"), ("off", "guard", None)],
+)
+def test_the_environment_sets_the_mode_where_none_is_given(monkeypatch, variable, given, mode):
+    monkeypatch.setenv("SAFEREPR", variable)
+    saferepr.install(given)
+    assert current.mode == mode
+
+
+@pytest.mark.cuda
+def test_install_may_come_before_torch_is_imported(programs):
+    done = programs.python(programs.write(FAULT, header="import saferepr\nsaferepr.install()\nimport torch\n"))
+    assert done.err.index("AcceleratorError") < done.err.index("saferepr: index 5 is out of range")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["watch", "guard"])
+def test_an_error_that_leaves_a_with_block_is_still_reported(programs, mode):
+    source = f"saferepr.uninstall()\nwith saferepr.install('{mode}'):\n x = torch.tensor([5]).cuda()\n x[x].item()"
+    assert programs.run(programs.write(source)).err.count("saferepr: index 5") == 1
+
+
+@pytest.mark.cuda
+def test_after_uninstall_torch_is_as_it_was():
+    saferepr.install("guard")
+    tensor = cuda([1])
+    saferepr.uninstall()
+    kill()
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        repr(tensor)
+
+
+@pytest.mark.cuda
+def test_saving_can_be_turned_off(programs):
+    done = programs.saferepr("run", programs.write("saferepr.install(save=False)\n" + FAULT))
+    assert "saferepr: index 5" in done.err and not (programs.folder / "state").exists()
+
+
+@pytest.mark.cuda
+def test_a_failure_of_saferepr_hides_nothing_from_the_program(programs, monkeypatch):
+    from saferepr._diagnose import finder
+    from saferepr._record import saferepr_wrappers
+
+    monkeypatch.delenv("SAFEREPR_DEBUG")
+    monkeypatch.setattr(finder, "diagnose", None)
+    monkeypatch.setattr(saferepr_wrappers, "note_stack", None)
+    done = programs.run(programs.write("print(torch.arange(3).cuda()[[2]].item())\n" + FAULT))
+    assert (done.status, done.out) == (1, "2\n")
+    assert "AcceleratorError" in done.err and "TypeError" not in done.err
+
+
+def test_where_watching_is_impossible_one_line_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    saferepr.install()
+    saferepr.install("guard")
+    [line] = capsys.readouterr().err.splitlines()
+    assert "need a CUDA build of torch" in line

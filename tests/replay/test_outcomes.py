@@ -1,0 +1,158 @@
+import math
+
+import pytest
+from support.programs import marked, place
+
+pytestmark = pytest.mark.cuda
+
+
+def test_the_cpus_error_gains_the_value_and_the_bound(programs):
+    programs.run(programs.write("nn.Embedding(4, 2).cuda()(torch.tensor([9]).cuda()).tolist()"))
+    error = programs.replay()["error"]
+    assert error["type"] == "IndexError"
+    assert error["message"] == (
+        "index out of range in self (index 9 is out of range for embedding, which has 4 rows)"
+    )
+
+
+ATTENTION = """
+def attend(scores, mask, noise):
+    masked = scores.masked_fill(mask, float("-inf"))
+    weights = masked.softmax(-1)  # SOFTMAX
+    noisy = weights + noise.log() * 0  # LOG
+    return torch.multinomial(noisy, 1).item()
+
+attend(torch.ones(2).cuda(), torch.tensor({mask}).cuda(), torch.tensor({noise}).cuda())
+"""
+
+
+@pytest.mark.parametrize(
+    ("mask", "noise", "origin"),
+    [
+        ([True, False], [1.0, -1.0], "LOG"),
+        ([True, True], [1.0, 1.0], "SOFTMAX"),
+        ([True, False], [1.0, math.nan], None),
+    ],
+)
+def test_the_origin_of_a_nan_is_never_the_mask(programs, mask, noise, origin):
+    script = programs.write(ATTENTION.format(mask=mask, noise=noise).replace("nan]", "torch.nan]"))
+    programs.run(script)
+    found = programs.replay()["nan_origin"]
+    if origin:
+        assert place(found["location"]) == marked(script, origin) and found["input"] is None
+    else:
+        assert found == {"location": None, "input": "noise"}
+
+
+def test_half_precision_stays_half_so_its_overflow_is_found(programs):
+    script = programs.write("""
+        def sample(x):
+            logits = x * 1000  # ORIGIN
+            return torch.multinomial(logits.softmax(-1), 1).item()
+        sample(torch.tensor([1.0, 99.0]).cuda().half())
+    """)
+    programs.run(script)
+    assert place(programs.replay()["nan_origin"]["location"]) == marked(script, "ORIGIN")
+
+
+def test_a_kernel_that_the_cpu_lacks_is_named(programs):
+    script = programs.write("""
+        def step(x):
+            spectrum = torch.fft.fft(x) if x.is_cpu else x
+            saferepr.save("run.fault")
+        step(torch.ones(4).cuda().half())
+    """)
+    programs.run(script)
+    replay = programs.replay()
+    assert replay["outcome"] == "unsupported" and "the CPU lacks a kernel" in replay["notes"][0]
+
+
+def test_another_value_is_not_the_fault(programs):
+    script = programs.write("""
+        def look(x, ids):
+            return x[ids + (1 if x.is_cpu else 0)].item()
+        look(torch.ones(2).cuda(), torch.tensor([5]).cuda())
+    """)
+    programs.run(script)
+    replay = programs.replay()
+    assert (replay["outcome"], replay["start"]) == ("reproduced", "operator")
+    assert any("raised IndexError: index 6" in note for note in replay["notes"])
+
+
+def test_edited_source_is_said_to_differ(programs):
+    library = programs.write("def shift(ids):\n    return ids + 5\n", "library.py")
+    script = programs.write("""
+        import library
+        def look(x, ids):
+            return x[library.shift(ids)].item()
+        look(torch.ones(2).cuda(), torch.tensor([0]).cuda())
+    """)
+    programs.run(script, PYTHONDONTWRITEBYTECODE="1")
+    library.write_text("def shift(ids):\n    return ids\n")
+    notes = programs.replay()["notes"]
+    assert any("passed (edited since the fault: library.py)" in note for note in notes), notes
+
+
+def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
+    script = programs.write("""
+        def opaque(graph, inputs):
+            def run(*args):  # as a generated kernel does, it goes around the dispatcher's upper keys
+                index = next(a for a in args if a.dtype == torch.long)
+                table = next(a for a in args if a is not index)
+                return [torch.library.get_kernel("aten::index_select", "CUDA").call_boxed(
+                    torch.DispatchKeySet(torch.DispatchKey.CUDA), table, 0, index)]
+            return run
+
+        @torch.compile(backend=opaque)
+        def look(table, ids):
+            return table.index_select(0, ids)  # CULPRIT
+
+        def step(table, ids):
+            return look(table, ids).tolist()
+
+        step(torch.ones(4).cuda(), torch.tensor([9]).cuda())
+    """)
+    assert programs.diagnose(script)["kind"] == "unknown"
+    replay = programs.replay()
+    assert replay["outcome"] == "reproduced", replay
+    assert place(replay["error"]["stack"][-1]) == marked(script)
+
+
+BUDGET = """
+saferepr.install(budget=400_000)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(1000, 1000), nn.Linear(1000, 3)
+    def forward(self, x, labels):
+        return F.cross_entropy(self.head(self.body(x)), {labels})
+Net().cuda()(torch.ones(1, 1000).cuda(), torch.tensor([3]).cuda()).item()
+"""
+
+
+def test_a_model_ten_times_the_budget_replays_on_stand_ins_and_says_so(programs):
+    programs.run(programs.write(BUDGET.format(labels="labels")))
+    assert programs.fault_file.stat().st_size < 400_000
+    replay = programs.replay()
+    assert (replay["outcome"], replay["stand_ins"]) == ("reproduced", ["self.body.weight"])
+    assert "exceeded the budget of 391 KiB" in replay["notes"][0]
+
+
+def test_an_error_that_a_stand_in_may_have_caused_starts_further_in(programs):
+    programs.run(programs.write(BUDGET.format(labels="labels + (self.body(x)[:, 0] * 0).long()")))
+    replay = programs.replay()
+    assert (replay["outcome"], replay["start"]) == ("reproduced", "operator")
+    assert any("values that come from a stand-in" in note for note in replay["notes"])
+
+
+def test_what_cannot_be_pickled_gets_a_placeholder_that_is_named(programs):
+    script = programs.write("""
+        def look(log, x, ids):
+            log.write("looking")
+            return x[ids].item()
+        look(open("log.txt", "w"), torch.ones(2).cuda(), torch.tensor([5]).cuda())
+    """)
+    programs.run(script)
+    replay = programs.replay()
+    assert (replay["outcome"], replay["start"]) == ("reproduced", "frame")
+    assert replay["notes"] == ["placeholders were used for: a _io.TextIOWrapper"]

@@ -1,0 +1,80 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import saferepr
+
+PACKAGE = Path(saferepr.__file__).parent
+LAYERS = ["_device", "_record", "_render", "_diagnose", "_replay", "_hosts"]
+LINUX_ONLY = {"fcntl", "resource", "pwd", "grp", "termios", "tty", "pty", "posix"}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layers_used_by(paths):
+    parts = [name.split(".") for path in paths for name in imports_of(path)]
+    return {p[1] for p in parts if p[0] == "saferepr" and len(p) > 1} & set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_those_above_it(layer):
+    used = layers_used_by((PACKAGE / layer).glob("*.py"))
+    assert layer in used and used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_the_shared_modules_import_no_layer():
+    shared = set(PACKAGE.glob("_[a-z]*.py")) - {PACKAGE / "_errors.py"}  # it names a type
+    assert layers_used_by(shared) == set()
+
+
+def test_nothing_imports_a_module_that_only_linux_has():
+    used = {name.split(".")[0] for path in PACKAGE.rglob("*.py") for name in imports_of(path)}
+    assert used & LINUX_ONLY == set()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import saferepr",
+        "import saferepr; saferepr.install(); saferepr.describe([1]); saferepr.diagnose()",
+        "import saferepr._hosts.debugger, saferepr._hosts.editor",
+    ],
+)
+def test_nothing_heavy_is_imported_until_the_program_imports_torch(programs, statement):
+    check = "; import sys; print({'torch', 'numpy', 'cloudpickle'} & set(sys.modules))"
+    assert programs.python("-c", statement + check).out == "set()\n"
+
+
+def test_the_public_names_are_those_of_the_manual():
+    public = {name for name in vars(saferepr) if name[0].isalpha()}
+    extension = {"load_ipython_extension", "unload_ipython_extension"}
+    assert public - extension - {"annotations", "sys"} == set(saferepr.__all__)
+    assert len(saferepr.__all__) == 10
+
+
+def test_every_module_imports_and_the_display_works_without_posix(programs):
+    script = programs.write("""
+        import importlib, mmap, os, pkgutil, signal, socket, sys
+
+        for module, names in {
+            os: "fork register_at_fork memfd_create O_PATH setxattr chown killpg",
+            signal: "SIGALRM SIGKILL",
+            socket: "MSG_NOSIGNAL send_fds recv_fds",
+            mmap: "MAP_PRIVATE",
+        }.items():
+            for name in names.split():
+                delattr(module, name)
+        for found in pkgutil.walk_packages(saferepr.__path__, "saferepr."):
+            importlib.import_module(found.name)
+        saferepr.install("render")
+        print(saferepr.describe(torch.arange(2)))
+    """)
+    done = programs.python(script)
+    assert done.out == "Tensor[2] int64 cpu = [0, 1]\n", done.err
