@@ -1,4 +1,4 @@
-/** What `saferepr/_hosts/editor.py` answers. An older installed copy may lack the optional keys. */
+/** What `saferepr/_hosts/editor.py` answers. */
 
 export interface Location {
   file: string;
@@ -10,8 +10,6 @@ export interface Diagnosis {
   user: Location | null;
   after: Location | null;
   before: Location | null;
-  surfaced: Location | null;
-  hint: string | null;
 }
 
 export interface Finding {
@@ -22,18 +20,20 @@ export interface Finding {
 
 export interface Status extends Finding {
   late: boolean;
-  torch?: boolean;
+  torch: boolean;
   /** The debuggee's paths as the editor knows them, after `pathMappings`. */
-  files?: Record<string, string>;
+  files: Record<string, string>;
 }
 
 export interface Result {
   outcome: string;
   error: { type: string; message: string } | null;
   notes: string[];
-  /** Whether the replay has a debugger and will stop in it. */
+  /** Whether the replay has a place to stop at. */
+  stops: boolean;
+  /** Whether it also has a debugger, and so will stop. */
   attached: boolean;
-  text?: string;
+  text: string;
 }
 
 export interface Saved {

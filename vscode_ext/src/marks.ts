@@ -6,16 +6,15 @@ import type { Location } from "./answers";
 import type { Mark } from "./wording";
 
 const problems = vscode.languages.createDiagnosticCollection("saferepr");
-const culpritStyle = style("editorError.foreground", "diffEditor.removedLineBackground");
-const spanStyle = style("editorInfo.foreground", "editor.rangeHighlightBackground");
+const culpritStyle = style("editorError.foreground");
+const spanStyle = style("editorInfo.foreground");
 const bySession = new Map<string, Mark[]>();
 
 export const markResources = [problems, culpritStyle, spanStyle];
 
-function style(color: string, background: string): vscode.TextEditorDecorationType {
+function style(color: string): vscode.TextEditorDecorationType {
   return vscode.window.createTextEditorDecorationType({
     isWholeLine: true,
-    backgroundColor: new vscode.ThemeColor(background),
     overviewRulerColor: new vscode.ThemeColor(color),
     after: { color: new vscode.ThemeColor(color), margin: "0 0 0 2em", fontStyle: "italic" },
   });
@@ -23,7 +22,8 @@ function style(color: string, background: string): vscode.TextEditorDecorationTy
 
 function rangeOf({ line }: Location): vscode.Range {
   const index = Math.max(line - 1, 0);
-  return new vscode.Range(index, 0, index, 1000);
+  // With exactly this end, the editor underlines the code and not its indentation.
+  return new vscode.Range(index, 0, index, Number.MAX_VALUE);
 }
 
 function problemOf({ at, text, blames }: Mark): vscode.Diagnostic {

@@ -38,13 +38,14 @@ async function inChild({ debuggee, frameId }: Selection, waiting: Waiting): Prom
     if (seen.child || started.session.parentSession?.id !== debuggee.session.id) return;
     seen.child = started;
     started.isReplay = true;
+    started.session.name = "Replay on CPU";
   });
   try {
     waiting.step = SAVING;
     const { replay } = await debuggee.ask(frameId, "replay");
     waiting.step = "running";
     const result = await waiting.until(() => resultOf(debuggee, replay, seen.child));
-    if (result && !seen.child && result.outcome !== "unsupported") return false;
+    if (result?.stops && !result.attached) return false;
     if (result) await waiting.present(result, seen.child);
     if (waiting.isCancelled()) await discard(debuggee, replay);
     else if (seen.child) discardAfter(seen.child, debuggee, replay);
@@ -67,8 +68,8 @@ async function resultOf(
     if (parent.stoppedThread !== undefined) throw error;
     // A running program cannot be asked, but the replay prints its outcome too.
     if (!child?.hasStopped && !child?.hasEnded) return undefined;
-    const notes = ["the program has moved on; the outcome is in the replay's debug console"];
-    return { outcome: "finished", error: null, notes, attached: true };
+    const text = "saferepr: the program has moved on; the replay's outcome is in its output";
+    return { outcome: "unknown", error: null, notes: [], stops: true, attached: true, text };
   }
 }
 

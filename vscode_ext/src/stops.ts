@@ -28,10 +28,10 @@ export function offerReplay(): void {
 }
 
 function show(debuggee: Debuggee, status: Status): void {
-  debuggee.usesTorch = status.torch ?? true;
+  debuggee.usesTorch = status.torch;
   offerReplay();
   const marks = marksOf(status).map((mark) => {
-    const file = status.files?.[mark.at.file] ?? mark.at.file;
+    const file = status.files[mark.at.file] ?? mark.at.file;
     return { ...mark, at: { ...mark.at, file } };
   });
   setMarks(debuggee.session.id, marks);

@@ -38,9 +38,8 @@ export class Waiting {
       if (this.isCancelled()) return;
       await bringToFront(replay);
     }
-    const summary = summaryOf(result);
-    notify(result.outcome === "reproduced" ? "information" : "warning", summary, {
-      Details: () => showText(result.text ?? summary),
+    notify(result.outcome === "reproduced" ? "information" : "warning", summaryOf(result), {
+      Details: () => showText(result.text),
     });
   }
 }

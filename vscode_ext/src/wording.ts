@@ -19,10 +19,10 @@ export function marksOf({ diagnosis, headline }: Finding): Mark[] {
   return ends.flatMap(({ at, text }) => (at ? [{ at, text, blames: false }] : []));
 }
 
-export function summaryOf({ outcome, error, notes, text }: Result): string {
-  const headline = text?.split("\n")[0] ?? `saferepr replay: ${outcome}`;
-  const parts = [headline, ...(error ? [`${error.type}: ${error.message}`] : []), ...notes];
-  return parts.join(" \u2014 ");
+export function summaryOf({ error, notes, text }: Result): string {
+  const [headline = ""] = text.split("\n");
+  const reasons = [...(error ? [`${error.type}: ${error.message}`] : []), ...notes];
+  return reasons.length > 0 ? `${headline} \u2014 ${reasons.join("; ")}` : headline;
 }
 
 /** A notification turns `[text](command:...)` into a link. An invisible joiner prevents that. */

@@ -2,13 +2,8 @@ import assert from "node:assert/strict";
 import * as path from "node:path";
 
 import { eventually } from "./processes";
-import { caseOf, lineOf, scenario } from "./scenario";
+import { caseOf, CULPRIT, HEADLINE, lineOf, scenario, SURFACED, TRAIN } from "./scenario";
 import { ODD } from "./server";
-
-const TRAIN = caseOf("small_embedding.py");
-const CULPRIT = lineOf(TRAIN, "# CULPRIT");
-const SURFACED = lineOf(TRAIN, "imgs = imgs.to(device)");
-const HEADLINE = "index 1420 is out of range for Captioner.embed, which has 1000 rows";
 
 scenario("a fault is shown, and one click stops in its replay", async ({ open, server }) => {
   const editor = await open({ files: { "train.py": TRAIN } });
@@ -22,10 +17,19 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
 
   await editor.notification(/index 1420/).waitFor();
   assert.deepEqual(await editor.notifications(), [`saferepr: ${HEADLINE} (train.py:${CULPRIT})`]);
+  await editor.screenshot("stop");
+  await editor.tidy();
+  await editor.expand("CUDA fault");
+  await editor.expand("then, in forward");
+  await editor.variable(
+    "captions",
+    /^Tensor\[11, 1\] int64 cuda:0 \(device lost; value at the fault/,
+  );
+  await editor.page.mouse.move(600, 10);
   await editor.screenshot("fault");
   await editor.press(/index 1420/, "Go to culprit");
   await editor.cursorOn("train.py", CULPRIT);
-  const mark = ["words = self.embed(captions) # CULPRIT", HEADLINE];
+  const mark = ["words = self.embed(captions)", HEADLINE];
   await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
   await eventually(async () => {
     assert.match((await editor.problems()).join("|"), /^index 1420 [^|]*saferepr ?\[Ln 21,[^|]*$/);
@@ -36,6 +40,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.stoppedIn("forward", "train.py", CULPRIT);
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\d+, /);
   await editor.notification(/saferepr replay: reproduced.*IndexError/).waitFor();
+  assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
   await editor.screenshot("replay");
   await editor.evaluate("int(captions[7, 0]), self.embed.weight.is_cpu", "(1420, True)");
   assert.equal(await editor.toolbar("Replay on CPU").count(), 0);
@@ -45,9 +50,13 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.variable("loss", /device lost/);
   await eventually(() => assert.deepEqual(server.leftovers(), []));
 
+  assert.equal((await editor.problems()).length, 1);
+  await editor.page.locator(".markers-panel .marker-message-line").click();
+  await editor.cursorOn("train.py", CULPRIT);
+  await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
   await editor.stopDebugging();
   await eventually(async () => assert.deepEqual(await editor.problems(), []));
-  await editor.page.locator(".view-line", { hasText: "CULPRIT" }).waitFor();
+  await editor.page.locator(".view-line", { hasText: "self.embed(captions)" }).waitFor();
   assert.deepEqual(await editor.marks(), []);
 });
 
@@ -75,6 +84,43 @@ scenario("odd paths, PYTHONPATH and sitecustomize work, in the replay too", asyn
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
   assert.equal((await editor.marks())[0]?.[1], HEADLINE);
 
+  await editor
+    .frame("train")
+    .filter({ hasText: `${SURFACED}:` })
+    .click();
+  await editor.cursorOn("train.py", SURFACED);
   await editor.stopDebugging();
   await eventually(() => assert.deepEqual(scene.server.leftovers(), []));
 });
+
+scenario(
+  "a fault without a culprit is bracketed, and its replay says why not",
+  async ({ open }) => {
+    const source = caseOf("opaque_kernel.py");
+    const editor = await open({ files: { "train.py": source } });
+    await editor.startDebugging();
+
+    const notification = editor.notification(/culprit is unknown/);
+    await notification.waitFor();
+    assert.equal(await notification.getByRole("button", { name: "Go to culprit" }).count(), 0);
+    await eventually(async () => {
+      const problems = (await editor.problems()).join("|");
+      assert.match(
+        problems,
+        new RegExp(`came after this line[^|]*Ln ${lineOf(source, "picked =")},`),
+      );
+      assert.match(
+        problems,
+        new RegExp(`no later than this line[^|]*Ln ${lineOf(source, "mask =")},`),
+      );
+    });
+    assert.equal(await editor.page.locator(".markers-panel .codicon-error").count(), 0);
+    await editor.press(/culprit is unknown/, "Report");
+    await editor.outputShows(/after train\.py:\d+/);
+
+    await editor.toolbar("Replay on CPU").click();
+    await editor.notification(/saferepr replay: passed.*cannot show/).waitFor();
+    await editor.variable("features", /^Tensor\[2, 8, 8\] float32 cpu = /);
+    await editor.screenshot("unknown");
+  },
+);

@@ -58,6 +58,13 @@ export function lineOf(source: string, text: string): number {
   return index + 1;
 }
 
+/** The program that most tests debug, with what saferepr must find in it. */
+const MARKED = caseOf("small_embedding.py");
+export const TRAIN = MARKED.replace("  # CULPRIT", "");
+export const CULPRIT = lineOf(MARKED, "# CULPRIT");
+export const SURFACED = lineOf(TRAIN, "imgs = imgs.to(device)");
+export const HEADLINE = "index 1420 is out of range for Captioner.embed, which has 1000 rows";
+
 export function write(folder: string, files: Record<string, string>): void {
   for (const [name, text] of Object.entries(files)) {
     fs.mkdirSync(path.dirname(path.join(folder, name)), { recursive: true });
@@ -67,7 +74,7 @@ export function write(folder: string, files: Record<string, string>): void {
 
 export function scenario(title: string, play: (scene: Scene) => Promise<void>): void {
   test(title, { timeout: 5 * STEP_MS }, async () => {
-    const context = await browser.newContext({ viewport: { width: 1600, height: 900 } });
+    const context = await browser.newContext({ viewport: { width: 1800, height: 960 } });
     context.setDefaultTimeout(STEP_MS);
     const workbench = new Workbench(await context.newPage());
     const home = fs.mkdtempSync(path.join(root, "home-"));

@@ -20,6 +20,7 @@ const SETTINGS = {
   "workbench.secondarySideBar.defaultVisibility": "hidden",
   "workbench.colorTheme": "Default Dark Modern",
   "chat.disableAIFeatures": true,
+  "remote.autoForwardPorts": false,
   "git.enabled": false,
   "json.schemaDownload.enable": false,
   "debug.openDebug": "openOnDebugBreak",
@@ -64,6 +65,7 @@ export class Server {
       SAFEREPR: undefined,
       SHIM_PYTHON: this.python,
       SHIM_DEBUGPY: DEBUGPY,
+      SHIM_RIG: RIG,
       SHIM_LOG: this.log,
     };
     fs.mkdirSync(this.temporary);

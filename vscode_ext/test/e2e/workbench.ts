@@ -20,6 +20,41 @@ export class Workbench {
     await this.page.screenshot({ path: path.join(EXTENSION, "screenshots", `${name}.png`) });
   }
 
+  private async drag(handle: Locator, right: number, down: number): Promise<void> {
+    const box = (await handle.boundingBox()) ?? assert.fail("nothing to drag");
+    const [x, y] = [box.x + box.width / 2, box.y + box.height / 2];
+    await this.page.mouse.move(x, y);
+    await this.page.mouse.down();
+    await this.page.mouse.move(x + right, y + down, { steps: 4 });
+    await this.page.mouse.up();
+  }
+
+  /** Lists render only the rows in view, so the variables and the call stack get all the room. */
+  private async arrangeDebugView(): Promise<void> {
+    for (const pane of ["Watch Section", "Breakpoints Section"]) {
+      await this.page.getByRole("button", { name: pane }).click();
+    }
+    const side = (await this.page.locator(".part.sidebar").boundingBox()) ?? assert.fail();
+    await this.page.mouse.move(side.x + side.width, 400);
+    await this.page.mouse.down();
+    await this.page.mouse.move(800, 400, { steps: 4 });
+    await this.page.mouse.up();
+  }
+
+  /** Leaves only the code and the debug view in sight. */
+  async tidy(): Promise<void> {
+    await this.page.locator(".exception-widget [aria-label^=Close]").click();
+    await this.command("View: Hide Panel");
+    await this.drag(this.page.locator(".debug-toolbar .drag-area"), 350, 0);
+    await this.drag(this.page.locator(".sidebar .monaco-sash.horizontal").first(), 0, 200);
+    await this.page.mouse.move(1200, 400);
+    for (let notch = 0; notch < 6; notch++) await this.page.mouse.wheel(0, -120);
+  }
+
+  async expand(name: string): Promise<void> {
+    await this.page.locator(".debug-variables .name", { hasText: name }).click();
+  }
+
   async command(title: string): Promise<void> {
     const input = this.page.locator(".quick-input-widget input").first();
     const row = this.page.locator(".quick-input-list .monaco-list-row", { hasText: title }).first();
@@ -31,15 +66,22 @@ export class Workbench {
     });
   }
 
+  file(name: string): Locator {
+    return this.page.locator(".explorer-folders-view .monaco-list-row", { hasText: name });
+  }
+
   async open(name: string): Promise<void> {
-    await this.page.locator(".explorer-folders-view .monaco-list-row", { hasText: name }).click();
+    await this.file(name).click();
     await this.page.locator(".tab.active", { hasText: name }).waitFor();
   }
 
   async startDebugging(): Promise<void> {
+    await this.open("train.py");
     await this.page.locator(".activitybar [aria-label^='Run and Debug']").first().click();
     await this.page.locator(".start-debug-action-item", { hasText: "Train" }).waitFor();
+    await this.arrangeDebugView();
     await this.page.locator(".start-debug-action-item .codicon-debug-start").click();
+    await this.page.mouse.move(800, 10); // or the button's hover hides the first variables
   }
 
   toolbar(label: string): Locator {
@@ -47,7 +89,7 @@ export class Workbench {
   }
 
   async stopDebugging(): Promise<void> {
-    await this.page.keyboard.press("Shift+F5");
+    await this.toolbar("Stop").click();
     await this.page.locator(".debug-toolbar").waitFor({ state: "hidden" });
   }
 
@@ -70,16 +112,20 @@ export class Workbench {
     return this.page.locator(".debug-call-stack .stack-frame", { has: label });
   }
 
-  /** Waits until this frame is the selected one. */
+  /** Waits until the call stack has this frame, and the editor has moved to it. */
   async stoppedIn(name: string, file: string, line: number): Promise<void> {
     await eventually(async () => {
-      const selected = await this.texts(".debug-call-stack .selected .stack-frame");
-      assert.deepEqual(selected, [`${name} ${file} ${line}:1`]);
+      const frames = await this.texts(".debug-call-stack .stack-frame");
+      assert.ok(
+        frames.some((frame) => frame.startsWith(`${name} ${file} ${line}:`)),
+        frames.join("\n"),
+      );
     });
+    await this.cursorOn(file, line);
   }
 
   sessions(): Promise<string[]> {
-    return this.texts(".debug-call-stack .session .name");
+    return this.page.locator(".debug-call-stack .session .name").allTextContents();
   }
 
   async cursorOn(file: string, line: number): Promise<void> {

@@ -3,7 +3,7 @@
 import { appendFileSync } from "node:fs";
 import * as vscode from "vscode";
 
-const { SHIM_PYTHON = "", SHIM_DEBUGPY = "", SHIM_LOG = "" } = process.env;
+const { SHIM_PYTHON = "", SHIM_DEBUGPY = "", SHIM_RIG = "", SHIM_LOG = "" } = process.env;
 
 export function activate(): object {
   vscode.debug.registerDebugConfigurationProvider("debugpy", {
@@ -19,9 +19,13 @@ export function activate(): object {
   vscode.debug.registerDebugAdapterDescriptorFactory("debugpy", {
     createDebugAdapterDescriptor({ configuration }) {
       const address = configuration.connect as { host: string; port: number } | undefined;
+      // The extension host drops LD_PRELOAD, so the adapter is put back on the rig.
       return address
         ? new vscode.DebugAdapterServer(address.port, address.host)
-        : new vscode.DebugAdapterExecutable(SHIM_PYTHON, [`${SHIM_DEBUGPY}/debugpy/adapter`]);
+        : new vscode.DebugAdapterExecutable(SHIM_RIG, [
+            SHIM_PYTHON,
+            `${SHIM_DEBUGPY}/debugpy/adapter`,
+          ]);
     },
   });
   vscode.debug.onDidReceiveDebugSessionCustomEvent(async ({ event, body, session }) => {

@@ -1,0 +1,109 @@
+import assert from "node:assert/strict";
+
+import { descendantsOf, eventually } from "./processes";
+import { CULPRIT, lineOf, scenario, SURFACED, TRAIN } from "./scenario";
+
+const HEALTHY = `import torch
+
+
+def inner(x):
+    breakpoint()
+    return x + 1
+
+
+def outer(x):
+    doubled = x * 2
+    return inner(doubled)
+
+
+outer(torch.arange(3.0).cuda())
+`;
+
+const ONLY_ON_CUDA = `import os
+
+import torch
+
+
+def wait(x):
+    while not x.is_cuda:
+        pass
+    breakpoint()
+    return x
+
+
+def leave(y):
+    if not y.is_cuda:
+        os._exit(3)
+    breakpoint()
+    return y
+
+
+leave(wait(torch.ones(1).cuda()))
+`;
+
+scenario("where no child can attach, the replay is a second session", async ({ open, server }) => {
+  const editor = await open({ files: { "train.py": TRAIN }, launch: { subProcess: false } });
+  await editor.startDebugging();
+  await editor.notification(/index 1420/).waitFor();
+
+  await editor.command("saferepr: Replay on CPU");
+  await editor.stoppedIn("forward", "train.py", CULPRIT);
+  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+  await editor.notification(/saferepr replay: reproduced/).waitFor();
+  assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
+  assert.ok(!server.messages().some(({ event }) => event === "debugpyAttach"));
+  await editor.screenshot("second-session");
+
+  const stops = () => server.messages().filter(({ event }) => event === "stopped").length;
+  await editor.toolbar("Restart").click();
+  await eventually(() => assert.equal(stops(), 3));
+  await editor.stoppedIn("forward", "train.py", CULPRIT);
+  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+
+  assert.notDeepEqual(server.leftovers(), []);
+  await editor.toolbar("Stop").click();
+  await editor.stoppedIn("train", "train.py", SURFACED);
+  await eventually(() => assert.deepEqual(server.leftovers(), []));
+});
+
+scenario("the call stack's menu replays the frame that was clicked", async ({ open }) => {
+  const editor = await open({ files: { "train.py": HEALTHY } });
+  await editor.startDebugging();
+  await editor.variable("x", /^Tensor\[3\] float32 cuda:0 = \[0.0, 2.0, 4.0\]$/);
+  await editor.toolbar("Replay on CPU").waitFor();
+  assert.deepEqual(await editor.notifications(), []);
+
+  await editor.chooseFromMenu(editor.frame("outer"), "Replay on CPU");
+  await editor.notification(/saferepr replay: passed, from the frame.* — \w+/).waitFor();
+  await editor.cursorOn("train.py", lineOf(HEALTHY, "return inner(doubled)"));
+  await editor.variable("doubled", /^Tensor\[3\] float32 cpu = \[0.0, 2.0, 4.0\]$/);
+  await editor.screenshot("passed");
+});
+
+scenario(
+  "a slow replay can be cancelled, and an unsupported one says why",
+  async ({ open, server }) => {
+    const editor = await open({ files: { "train.py": ONLY_ON_CUDA } });
+    const replays = () =>
+      descendantsOf(server.process ?? assert.fail()).filter(({ command }) =>
+        command.includes("--into"),
+      );
+    await editor.startDebugging();
+
+    await editor.toolbar("Replay on CPU").click();
+    await editor.notification(/Replaying on the CPU: running \(([5-9]|\d\d+) s\)/).waitFor();
+    await editor.screenshot("progress");
+    assert.equal(replays().length, 1);
+    await editor.press(/Replaying on the CPU/, "Cancel");
+
+    await eventually(() => assert.deepEqual([replays(), server.leftovers()], [[], []]));
+    await editor.evaluate("x.is_cuda", "True");
+    assert.deepEqual(await editor.notifications(), []);
+
+    await editor.toolbar("Continue").click();
+    await editor.variable("y", /cuda:0/);
+    await editor.toolbar("Replay on CPU").click();
+    await editor.notification(/saferepr replay: unsupported.*ended with status 3/).waitFor();
+    await editor.evaluate("y.is_cuda", "True");
+  },
+);
