@@ -44,7 +44,7 @@ export interface Saved {
 
 export interface Answers {
   status: Status;
-  replay: { replay: number };
+  replay: { replay: number; folder: string };
   progress: Result;
   cancel: object;
   save: Saved;

@@ -33,7 +33,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   isReplay = false;
   usesTorch = false;
   stoppedThread: number | undefined;
-  hasStopped = false;
+  stops = 0;
   hasEnded = false;
   willRestart = false;
   lastError = "";
@@ -61,18 +61,26 @@ export class Debuggee implements vscode.DebugAdapterTracker {
       this.bringIn();
     } else if (event === "stopped") {
       this.stoppedThread = body?.threadId;
-      this.hasStopped = true;
+      this.stops++;
       stopped.fire(this);
     } else if (event === "output" && body?.category === "stderr") {
       this.lastError = (this.lastError + (body.output ?? "")).slice(-2000);
     }
   }
 
-  end(): void {
+  onWillStopSession(): void {
     this.stoppedThread = undefined;
     this.hasEnded = true;
     Debuggee.byId.delete(this.session.id);
     ended.fire(this);
+  }
+
+  whenEnded(action: () => unknown): void {
+    const listening = ended.event((debuggee) => {
+      if (debuggee !== this) return;
+      listening.dispose();
+      action();
+    });
   }
 
   /** The debugger's id of a frame in a stopped thread. */

@@ -44,7 +44,6 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
       debug.registerDebugConfigurationProvider(type, configurations),
       debug.registerDebugAdapterTrackerFactory(type, trackers),
     ]),
-    debug.onDidTerminateDebugSession(({ id }) => Debuggee.byId.get(id)?.end()),
     debug.onDidChangeActiveDebugSession(offerReplay),
     Debuggee.onStop(lookForFault),
     Debuggee.onEnd(({ session }) => setMarks(session.id, [])),

@@ -7,6 +7,7 @@ import { Debuggee } from "./debuggee";
 import { log } from "./messages";
 import { inSecondSession } from "./second_session";
 import type { Selection } from "./selection";
+import { remove } from "./temporary";
 import { type Waiting, withProgress } from "./waiting";
 
 const SAVING = "copying the frame's inputs";
@@ -42,13 +43,15 @@ async function inChild({ debuggee, frameId }: Selection, waiting: Waiting): Prom
   });
   try {
     waiting.step = SAVING;
-    const { replay } = await debuggee.ask(frameId, "replay");
+    const { replay, folder } = await debuggee.ask(frameId, "replay");
+    // Stop kills a launched program with its children, so that neither can clean up.
+    if (debuggee.configuration.request === "launch") debuggee.whenEnded(() => remove(folder));
     waiting.step = "running";
     const result = await waiting.until(() => resultOf(debuggee, replay, seen.child));
     if (result?.stops && !result.attached) return false;
     if (result) await waiting.present(result, seen.child);
     if (waiting.isCancelled()) await discard(debuggee, replay);
-    else if (seen.child) discardAfter(seen.child, debuggee, replay);
+    else seen.child?.whenEnded(() => discard(debuggee, replay));
     return true;
   } finally {
     listening.dispose();
@@ -60,25 +63,19 @@ async function resultOf(
   replay: number,
   child: Debuggee | undefined,
 ): Promise<Result | undefined> {
+  const { stops } = parent;
   try {
     const result = await parent.ask(await parent.frame(), "progress", replay);
     return result.outcome === "running" ? undefined : result;
   } catch (error) {
     if (parent.hasEnded) throw new Error("the program ended before its replay", { cause: error });
+    if (parent.stops !== stops) return undefined; // the user stepped, and took the frame away
     if (parent.stoppedThread !== undefined) throw error;
     // A running program cannot be asked, but the replay prints its outcome too.
-    if (!child?.hasStopped && !child?.hasEnded) return undefined;
+    if (!child?.stops && !child?.hasEnded) return undefined;
     const text = "saferepr: the program has moved on; the replay's outcome is in its output";
     return { outcome: "unknown", error: null, notes: [], stops: true, attached: true, text };
   }
-}
-
-function discardAfter(child: Debuggee, parent: Debuggee, replay: number): void {
-  const listening = Debuggee.onEnd((ended) => {
-    if (ended !== child) return;
-    listening.dispose();
-    void discard(parent, replay);
-  });
 }
 
 /** Ends the child and removes its files. A program that cannot be asked does so as it exits. */

@@ -1,14 +1,13 @@
 /** Replays a fault file in a debug session of its own. */
 
-import { mkdtemp, readFile, rm } from "node:fs/promises";
-import { tmpdir } from "node:os";
+import { readFile } from "node:fs/promises";
 import * as path from "node:path";
 import * as vscode from "vscode";
 
 import type { Result } from "./answers";
 import { Debuggee } from "./debuggee";
 import type { Configuration } from "./environment";
-import { log } from "./messages";
+import { newFolder, remove } from "./temporary";
 import type { Waiting } from "./waiting";
 import { lastLineOf } from "./wording";
 
@@ -38,7 +37,7 @@ export async function inSecondSession(
   { file, program, python, isTemporary, like }: Replay,
   waiting: Waiting,
 ): Promise<void> {
-  const into = await mkdtemp(path.join(tmpdir(), "saferepr-"));
+  const into = await newFolder();
   const keys = { ...like, python, program, args: ["replay", file, "--into", into] };
   const sealed = Buffer.from(JSON.stringify(keys)).toString("hex");
   const { seen, close } = follow(sealed, isTemporary ? [into, file] : [into]);
@@ -73,9 +72,7 @@ function follow(sealed: string, temporary: string[]) {
   const removeIfUnused = () => {
     if (!isClosed || (seen.replay && (!seen.replay.hasEnded || seen.replay.willRestart))) return;
     listening.dispose();
-    for (const each of temporary) {
-      rm(each, { recursive: true, force: true }).catch((error: unknown) => log("left", error));
-    }
+    temporary.forEach(remove);
   };
   const listening = vscode.Disposable.from(
     Debuggee.onEnd(removeIfUnused),

@@ -34,7 +34,7 @@ export class Waiting {
   async present(result: Result, replay: Debuggee | undefined): Promise<void> {
     if (result.attached && replay) {
       this.step = "stopping in the debugger";
-      await this.until(() => replay.hasStopped || replay.hasEnded || undefined);
+      await this.until(() => replay.stops > 0 || replay.hasEnded || undefined);
       if (this.isCancelled()) return;
       await bringToFront(replay);
     }

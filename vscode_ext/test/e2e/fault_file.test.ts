@@ -22,13 +22,13 @@ scenario("a fault file opens as its report, and replays from there", async (scen
   saveFault(path.join(scene.home, ODD));
   const editor = await scene.open({ name: ODD, files: { "notes.fault": "not a zip" } });
 
-  await editor.open("notes.fault");
+  await editor.openReport("notes.fault");
   await editor
     .report()
-    .getByText(/notes\.fault is not a fault file/)
+    .getByText(/notes\.fault is not a saferepr fault file/)
     .waitFor();
 
-  await editor.open(NAME);
+  await editor.openReport(NAME);
   await editor.report().getByRole("heading", { name: HEADLINE }).waitFor();
   const text = await editor.report().locator("body").innerText();
   assert.match(text, /1 bad value, at \[7, 0\]/);
@@ -37,7 +37,7 @@ scenario("a fault file opens as its report, and replays from there", async (scen
   await editor.report().getByRole("link", { name: "Go to culprit" }).click();
   await editor.cursorOn("train.py", CULPRIT);
 
-  await editor.open(NAME);
+  await editor.openReport(NAME);
   await editor.report().getByRole("link", { name: "Replay on CPU" }).click();
   await editor.stoppedIn("forward", "train.py", CULPRIT);
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
@@ -49,14 +49,14 @@ scenario("a fault file opens as its report, and replays from there", async (scen
 
   await editor.command("View: Show Explorer");
   await editor.chooseFromMenu(editor.file("notes.fault"), "Replay Fault File on CPU");
-  await editor.notification(/saferepr: .*notes\.fault is not a fault file/).waitFor();
+  await editor.notification(/saferepr: .*notes\.fault is not a saferepr fault file/).waitFor();
 });
 
 scenario("an untrusted workspace shows a fault file, and does not replay it", async (scene) => {
   saveFault(path.join(scene.home, "captioner"));
   const editor = await scene.open({ isTrusted: false });
 
-  await editor.open(NAME);
+  await editor.openReport(NAME);
   await editor.report().getByRole("heading", { name: HEADLINE }).waitFor();
   await editor.report().getByRole("link", { name: "Replay on CPU" }).click();
 

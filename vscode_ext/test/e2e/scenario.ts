@@ -92,7 +92,7 @@ export function scenario(title: string, play: (scene: Scene) => Promise<void>): 
       });
       const address = await server.start(isTrusted ?? true);
       await workbench.page.goto(`${address}/?folder=${encodeURIComponent(folder)}`);
-      await workbench.page.locator(".explorer-folders-view .monaco-list-row").first().waitFor();
+      await workbench.file("train.py").waitFor();
       return workbench;
     };
     try {

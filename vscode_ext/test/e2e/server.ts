@@ -21,6 +21,7 @@ const SETTINGS = {
   "workbench.colorTheme": "Default Dark Modern",
   "chat.disableAIFeatures": true,
   "remote.autoForwardPorts": false,
+  "workbench.hover.delay": 1e6,
   "git.enabled": false,
   "json.schemaDownload.enable": false,
   "debug.openDebug": "openOnDebugBreak",

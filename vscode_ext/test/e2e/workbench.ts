@@ -45,7 +45,7 @@ export class Workbench {
   async tidy(): Promise<void> {
     await this.page.locator(".exception-widget [aria-label^=Close]").click();
     await this.command("View: Hide Panel");
-    await this.drag(this.page.locator(".debug-toolbar .drag-area"), 350, 0);
+    await this.drag(this.page.locator(".debug-toolbar .drag-area"), 990, 0);
     await this.drag(this.page.locator(".sidebar .monaco-sash.horizontal").first(), 0, 200);
     await this.page.mouse.move(1200, 400);
     for (let notch = 0; notch < 6; notch++) await this.page.mouse.wheel(0, -120);
@@ -81,7 +81,6 @@ export class Workbench {
     await this.page.locator(".start-debug-action-item", { hasText: "Train" }).waitFor();
     await this.arrangeDebugView();
     await this.page.locator(".start-debug-action-item .codicon-debug-start").click();
-    await this.page.mouse.move(800, 10); // or the button's hover hides the first variables
   }
 
   toolbar(label: string): Locator {
@@ -182,6 +181,15 @@ export class Workbench {
 
   async outputShows(text: RegExp): Promise<void> {
     await eventually(async () => assert.match((await this.texts(".output-view")).join(), text));
+  }
+
+  async openReport(name: string): Promise<void> {
+    // In a window's first moments no extension is known, and the file opens as text.
+    await eventually(async () => {
+      await this.open("train.py");
+      await this.open(name);
+      await this.page.locator("iframe.webview:visible").waitFor({ timeout: 10_000 });
+    });
   }
 
   report(): FrameLocator {
