@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 import linecache
@@ -26,6 +27,8 @@ _DEBUGGER = re.compile(r"[\\/](debugpy|_pydevd?_\w+)[\\/]|[\\/](pydevd|bdb|pdb)\
 _GENERATED = re.compile(
     r"^<(frozen|eval_with_key)|torchinductor_|_(propagate|edge_updater)(_\w{8})?\.py$"
 )
+
+_GRAPH = "__compiled_fn"
 
 # Set by the notebook host: the name under which a user knows a cell's file.
 cell_name: Callable[[str], str | None] = lambda file: None  # noqa: E731
@@ -63,6 +66,8 @@ class Location:
     function: str
     # Byte offsets of the expression in its line; the end is None if it goes on below.
     columns: tuple[int, int | None] | None = field(default=None, compare=False)
+    # A function that Dynamo rewrote is running its graph: the line is only where that begins.
+    in_graph: bool = field(default=False, compare=False)
 
     @classmethod
     def at(cls, code: CodeType, offset: int) -> Location:
@@ -73,7 +78,7 @@ class Location:
             _, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
             if start is not None:
                 columns = start, end if last == line else None
-        return cls(code.co_filename, line, code.co_name, columns)
+        return cls(code.co_filename, line, code.co_name, columns, _is_in_graph(code, offset))
 
     def to_dict(self) -> dict[str, Any]:
         file = os.path.abspath(self.file) if os.path.exists(self.file) else self.file
@@ -81,7 +86,7 @@ class Location:
 
     @property
     def is_users(self) -> bool:
-        return owner_of(self.file) is Owner.USER
+        return owner_of(self.file) is Owner.USER and not self.in_graph
 
     @property
     def text(self) -> str:
@@ -95,6 +100,16 @@ class Location:
 
     def __str__(self) -> str:
         return f"{self.short} in {self.function}"
+
+
+def _is_in_graph(code: CodeType, offset: int) -> bool:
+    """Dynamo's code loads a graph by a name of its own, calls it, and stores what it returns."""
+    inside = False
+    if any(name.startswith(_GRAPH) for name in code.co_names):
+        for step in itertools.takewhile(lambda at: at.offset < offset, dis.get_instructions(code)):
+            name = step.argval if isinstance(step.argval, str) else ""
+            inside = name.startswith(_GRAPH) or (inside and not name.startswith("graph_out"))
+    return inside
 
 
 def short_path(file: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from ctypes import byref, c_uint64, create_string_buffer
+from ctypes import Array, c_uint64, create_string_buffer
 from dataclasses import dataclass
 from time import monotonic
 
@@ -12,8 +12,9 @@ from saferepr import _torch
 from saferepr._device import driver
 from saferepr._saferepr_untraced import untraced
 
-# The allocator's statistics are slow to read. At this rate they cost about 1% of the host's time.
-_SECONDS_BETWEEN_CHECKS = 0.005
+# The allocator's statistics are slow to read, so once segments stop appearing that is done rarely.
+_EAGER_CHECKS = 100
+_SECONDS_BETWEEN_CHECKS = 0.01
 _MOST_PAGES = 1 << 17
 
 
@@ -31,31 +32,31 @@ class Exports:
         self._attribute = driver.cuda().cuPointerGetAttribute
         self._buffer_of_page: dict[int, int] = {}
         self._counters: object = None
-        self._due = 0.0
+        self._due, self._eager = 0.0, 0
         self._lock = threading.RLock()
-        self._out = c_uint64()
-        self._out_pointer = byref(self._out)
 
-    def cover(self, in_use: Mapping[int, int]) -> None:
-        """Export at once if one of these addresses is in new memory, otherwise now and then."""
-        known, out, stale = self._buffer_of_page, self._out, monotonic() > self._due
-        with self._lock:
-            for page, address in in_use.items():
-                failed = self._attribute(self._out_pointer, driver.BUFFER_ID, address)
-                if not failed and known.get(page) != out.value:
-                    known[page], stale = out.value, True
-            if stale:
-                self.refresh()
+    def cover(self, in_use: Mapping[int, int], out: Array[c_uint64]) -> None:
+        """Export at once if one of these addresses is in new memory, otherwise now and then.
+
+        `out` is a word of the calling thread's, for the driver's answers.
+        """
+        known, stale = self._buffer_of_page, monotonic() > self._due
+        for page, address in in_use.items():
+            if not self._attribute(out, driver.BUFFER_ID, address) and known.get(page) != out[0]:
+                known[page], stale = out[0], True
+        if stale:
+            self.refresh()
 
     def refresh(self) -> int:
         """Export the segments that are new. Returns how many allocations torch has made."""
         with self._lock:
-            self._due = monotonic() + _SECONDS_BETWEEN_CHECKS
+            self._eager -= 1
+            self._due = 0.0 if self._eager > 0 else monotonic() + _SECONDS_BETWEEN_CHECKS
             try:
                 stats = _torch.memory_stats(self._index)
                 counters = stats["num_device_alloc"], stats["num_device_free"]
                 if counters != self._counters:
-                    self._counters = counters
+                    self._counters, self._due, self._eager = counters, 0.0, _EAGER_CHECKS
                     untraced(self._export_all)
             except RuntimeError:  # only torch's own allocator has segments
                 self._due = float("inf")

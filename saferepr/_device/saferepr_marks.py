@@ -64,9 +64,8 @@ class CudaLane:
         self._target = arena.words_address + 4 * word
         self._cuda = driver.cuda()
         self._write = self._cuda.cuStreamWriteValue32_v2
-        self._context = driver.context_of(index)
-        self._current, self._capturing = c_void_p(), c_int()
-        self._current_out, self._capturing_out = byref(self._current), byref(self._capturing)
+        self._context = driver.context_of(index).value
+        self._out, self._capturing = (c_uint64 * 1)(), (c_int * 1)()
         self._elsewhere = False
 
     def reached(self) -> int:
@@ -76,16 +75,17 @@ class CudaLane:
     def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness] | None:
         cuda, stream, arena = self._cuda, self.stream, self._arena
         # Autograd's threads have no context, and an operand need not be on the current device.
-        cuda.cuCtxGetCurrent(self._current_out)
-        self._elsewhere = self._current.value != self._context.value
+        cuda.cuCtxGetCurrent(self._out)
+        self._elsewhere = self._out[0] != self._context
         if self._elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
             return None
         try:
             if stream:  # the default stream cannot be captured
-                status = cuda.cuStreamIsCapturing(stream, self._capturing_out)
-                if not status and self._capturing.value:
+                status = cuda.cuStreamIsCapturing(stream, self._capturing)
+                if not status and self._capturing[0]:
                     return None
-            self._exports.cover(in_use)
+            if in_use:
+                self._exports.cover(in_use, self._out)
             self.issued = opening = self.issued + 1 | 1
             witnesses = []
             for address, size in operands:
@@ -100,7 +100,7 @@ class CudaLane:
             return witnesses
         finally:
             if self._elsewhere:
-                cuda.cuCtxPopCurrent_v2(self._current_out)
+                cuda.cuCtxPopCurrent_v2(self._out)
 
     def leave(self) -> None:
         self.issued += 1
@@ -109,4 +109,4 @@ class CudaLane:
         # A failure needs no handling: the mark never lands, which is what a fault looks like.
         self._write(self.stream, self._target, self.issued & _WORD, 0)
         if self._elsewhere:
-            self._cuda.cuCtxPopCurrent_v2(self._current_out)
+            self._cuda.cuCtxPopCurrent_v2(self._out)

@@ -57,6 +57,8 @@ def diagnose_culprit(
         rows.insert(0, ("module", title))
     if call.backward:
         rows.append(("note", "this happened in backward: was a saved index changed after forward?"))
+    if culprit.in_graph:
+        rows.append(("note", "it ran inside compiled code; a replay runs that eagerly, line by line"))
     if prevented:
         rows.append(("note", "the operator was not launched, so the device still works"))
     elif surfaced and surfaced != user:
@@ -143,9 +145,13 @@ def _batch(scopes: list[Scope], modules: list[ModuleCall], user: Location | None
     """The tensors that the culprit's line names, or else those that the model was given."""
     variables = next((scope.variables for scope in scopes if scope.location is user), {})
     named = named_at(user, variables) if user else {}
-    roots = [(name, value) for name, value in named.items() if type(value) in (View, Container)]
-    if not roots and modules:
+    views = _views_in(named)
+    if not views and modules:
         given = modules[0].kwargs.plain() if type(modules[0].kwargs) is Container else {}
-        roots = [("args", modules[0].args), *given.items()]
-    views = [(n, v) for n, v in tensors_in(roots) if type(v) is View and v.device.type != "cpu"]
+        views = _views_in({"args": modules[0].args, **given})
     return [("then", f"{name} = {describe(view)}") for name, view in views[:_MOST_TENSORS]]
+
+
+def _views_in(named: dict[str, Any]) -> list[tuple[str, View]]:
+    roots = [(name, value) for name, value in named.items() if type(value) in (View, Container)]
+    return [(n, v) for n, v in tensors_in(roots) if type(v) is View and v.device.type != "cpu"]

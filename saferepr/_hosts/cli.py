@@ -98,7 +98,10 @@ def _run(options: argparse.Namespace, arguments: list[str]) -> int:
     if not (options.script or options.module):
         raise SafereprError("run needs a script, or -m and a module")
     if options.save:
-        current.save_as = options.save.expanduser().absolute()
+        current.save_as = path = options.save.expanduser().absolute()
+        if path.is_dir() or not path.parent.is_dir():  # better now than after hours of training
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise SafereprError(f"{options.save} cannot be written: {cause}")
     saferepr.install(options.mode)
     return run_program(options.module or options.script, arguments, bool(options.module))
 

@@ -105,6 +105,7 @@ def _add_providers(torch: object) -> None:
         handler._resolve_providers.insert(0, variables_view.Children())
         handler._type_to_str_provider_cache.clear()
         handler._type_to_resolver_cache.clear()
+        handler._type_to_resolver_cache[variables_view.Text] = None  # it has no children
         converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
         if "Tensor" in converters:  # PyCharm's View as Array
             converters["Tensor"] = converters["Parameter"] = variables_view.on_cpu(
@@ -166,6 +167,14 @@ def stopped_on() -> BaseException | None:
 def path_in_editor(file: str) -> str:
     mapper = getattr(sys.modules.get("pydevd_file_utils"), "map_file_to_client", None)
     return str(mapper(file)[0]) if mapper else file
+
+
+def hide_own_frames() -> None:
+    """In a replay they lie under the user's. Only debugpy can hide files by their folder."""
+    debugger = _debugger()
+    if hidden := getattr(debugger, "dont_trace_external_files", None):
+        debugger.dont_trace_external_files = lambda path: path.startswith(PACKAGE) or hidden(path)
+        debugger.clear_dont_trace_start_end_patterns_caches()
 
 
 def has_breakpoints() -> bool:

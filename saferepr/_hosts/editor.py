@@ -72,8 +72,9 @@ def _status() -> dict[str, Any]:
 
 
 def _replay() -> dict[str, Any]:
+    """The editor removes `folder` at the session's end, which may kill both processes at once."""
     _replays.append(api.replay(None, sys._getframe()))
-    return {"replay": len(_replays) - 1}
+    return {"replay": len(_replays) - 1, "folder": str(result.folder_of(_replays[-1]))}
 
 
 def _progress(replay: int) -> dict[str, Any]:

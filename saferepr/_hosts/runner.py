@@ -32,7 +32,7 @@ def run_program(name: str, arguments: list[str], is_module: bool) -> int:
             main.__file__ = file = os.path.abspath(name)
             main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", file)
             exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
-    except (SystemExit, KeyboardInterrupt) as error:
+    except SystemExit as error:
         sys.last_value = error  # the exit hook looks in it for the error that a handler hid
         raise
     except BaseException as error:
@@ -43,6 +43,9 @@ def run_program(name: str, arguments: list[str], is_module: bool) -> int:
         return 0
     assert sys.last_type and sys.last_value
     sys.excepthook(sys.last_type, sys.last_value, sys.last_traceback)
+    if isinstance(sys.last_value, KeyboardInterrupt):
+        sys.excepthook = lambda *_: None  # it has been printed; Python now ends by the signal
+        raise KeyboardInterrupt
     return 1
 
 

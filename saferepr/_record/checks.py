@@ -101,9 +101,8 @@ def each_within_its_dimension(argument: str) -> Check:
             return
         for dimension, place in checked.items():
             size = shape[dimension]
-            extent = f"whose dimension {dimension} has size {size}"
             label = argument if len(checked) == 1 else f"{argument}[{place}]"
-            wording = _OUT_OF_RANGE.format(noun="index", extent=extent)
+            wording = f"index {{value}} is out of range for dimension {dimension}, of size {size}"
             yield Requirement(label, indices[place], Allowed(-size, size - 1), wording)
 
     return Check(argument, requirements)

@@ -13,7 +13,7 @@ import torch
 from saferepr._device import devices
 from saferepr._device.history import now_us
 from saferepr._device.interface import Device, UnreadableError
-from saferepr._record.recall import arguments_of
+from saferepr._record.recall import arguments_of, scopes_of
 from saferepr._record.requirements import Breach
 from saferepr._record.saferepr_wrappers import Call, ledger
 from saferepr._record.views import View, plain_torch
@@ -25,6 +25,10 @@ _DISTRUSTED = "rescued bytes differ from a copy made before the fault, so none a
 class Culprit:
     call: Call
     breach: Breach
+
+    @property
+    def in_graph(self) -> bool:
+        return any(scope.location.in_graph for scope in scopes_of(self.call))
 
 
 class Evidence:

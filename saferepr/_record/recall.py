@@ -12,6 +12,7 @@ import torch
 
 from saferepr._places import Location
 from saferepr._record.saferepr_notes import UNKNOWN, Held
+from saferepr._record.saferepr_slots import UNBOUND
 from saferepr._record.saferepr_wrappers import Call
 from saferepr._record.views import View
 
@@ -103,15 +104,19 @@ class ModuleCall:
 def scopes_of(call: Call) -> list[Scope]:
     """Outermost first."""
     return [
-        Scope(code, Location.at(code, at), dict(zip(names, map(recall, notes), strict=True)), space)
-        for code, at, names, notes, space in reversed(call.stack[0])
+        Scope(code, Location.at(code, at), _variables(names, notes), space)
+        for code, at, names, notes, space in call.stack[0]
     ]
+
+
+def _variables(names: list[str], notes: list[Any]) -> dict[str, Any]:
+    values = zip(names, map(recall, notes), strict=True)
+    return {name: value for name, value in values if value is not UNBOUND}
 
 
 def module_calls_of(call: Call) -> list[ModuleCall]:
     """The outermost and the innermost, as far as they are still alive."""
-    frames, modules = call.stack
-    found = [(len(frames) - depth, [*map(recall, notes)]) for depth, notes in reversed(modules)]
+    found = [(callers, [*map(recall, notes)]) for callers, notes in call.stack[1]]
     return [
         ModuleCall(parts[0], parts[1], parts[2], callers)
         for callers, parts in found

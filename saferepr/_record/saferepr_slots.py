@@ -8,62 +8,65 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Collection
-from types import CellType, CodeType, FrameType
+from collections.abc import Callable, Collection
+from types import CodeType, FrameType
 from typing import Any
 
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_DATA_POINTER = 3 * _WORD  # PyFrameObject.f_frame, in 3.11 and 3.12
-_SLOTS = FrameType.__basicsize__ - _WORD if sys.version_info < (3, 11) else 9 * _WORD
-_word_at = ctypes.c_void_p.from_address
+UNBOUND = object()
 
+# Gives the values of a frame that is on a stack: this thread's, or that of one that waits for it.
+Reader = Callable[[FrameType], list[Any]]
 
-def _first_slot(frame: FrameType) -> int:
-    if sys.version_info < (3, 11):
-        return id(frame) + _SLOTS
-    return (_word_at(id(frame) + _DATA_POINTER).value or 0) + _SLOTS
+# All of memory as an array of words: item n lies at the address 8 * (n + 1).
+_ALL = sys.maxsize // 16
+_words = (ctypes.c_size_t * _ALL).from_address(8)
+_objects = (ctypes.py_object * _ALL).from_address(8)
+
+if sys.version_info < (3, 11):
+
+    def _first_slot(frame: FrameType) -> int:
+        return (id(frame) + FrameType.__basicsize__ >> 3) - 2
+
+else:
+
+    def _first_slot(frame: FrameType) -> int:
+        """PyFrameObject.f_frame is the fourth word, and the slots begin at that struct's tenth."""
+        return int(_words[(id(frame) >> 3) + 2] >> 3) + 8
 
 
 def _layout_is_known(first: object, second: object) -> bool:
     """Compares addresses only, so a wrong guess does no harm."""
-    if sys.implementation.name != "cpython" or (_WORD, object.__basicsize__) != (8, 16):
+    if sys.implementation.name != "cpython" or object.__basicsize__ != 16:
         return False
-    found = (ctypes.c_void_p * 2).from_address(_first_slot(sys._getframe()))
-    return found[:] == [id(first), id(second)]
+    slot = _first_slot(sys._getframe())
+    return _words[slot : slot + 2] == [id(first), id(second)]
 
 
 _HAS_PROXY = sys.version_info >= (3, 13)
 _READS_SLOTS = not _HAS_PROXY and _layout_is_known(object(), object())
 
 
-class Slots:
-    """Reads the variables of one function, or `only` those."""
+def reader_of(code: CodeType, only: Collection[str] | None = None) -> tuple[list[str], Reader]:
+    """The names of a function's variables, or `only` those, and their reader.
 
-    def __init__(self, code: CodeType, only: Collection[str] | None = None) -> None:
-        names = [*code.co_varnames, *code.co_cellvars]
-        if sys.version_info >= (3, 11):  # an argument that is a cell has one slot, not two
-            names = list(dict.fromkeys(names))
-        names += code.co_freevars
-        cells = {*code.co_cellvars, *code.co_freevars}
-        self._slots = [(i, n) for i, n in enumerate(names) if only is None or n in only]
-        self._cells = [name for name in cells if only is None or name in only]
-        self._addresses = (ctypes.c_void_p * len(names)).from_address
-        self._objects = (ctypes.py_object * len(names)).from_address
+    A value may be UNBOUND, or the cell that holds it.
+    """
+    slots = [*code.co_varnames, *code.co_cellvars]
+    if sys.version_info >= (3, 11):  # an argument that is a cell has one slot, not two
+        slots = list(dict.fromkeys(slots))
+    slots += code.co_freevars
+    readable = _HAS_PROXY or _READS_SLOTS
+    places = [n for n, name in enumerate(slots) if readable and (only is None or name in only)]
+    names = [slots[place] for place in places]
 
-    def read(self, frame: FrameType) -> dict[str, Any]:
-        """`frame` must be on a stack: this thread's, or that of one that waits for it."""
-        if _HAS_PROXY:
-            proxy = frame.f_locals
-            return {name: proxy[name] for _, name in self._slots if name in proxy}
-        if not _READS_SLOTS:
-            return {}
+    def read_slots(frame: FrameType) -> list[Any]:
         first = _first_slot(frame)
-        bound, objects = self._addresses(first)[:], self._objects(first)
-        variables = {name: objects[index] for index, name in self._slots if bound[index]}
-        for name in self._cells:
-            if type(cell := variables.get(name)) is CellType:
-                try:
-                    variables[name] = cell.cell_contents
-                except ValueError:
-                    del variables[name]
-        return variables
+        return [_objects[first + n] if _words[first + n] else UNBOUND for n in places]
+
+    return names, read_slots if _READS_SLOTS else reader_by_name(names)
+
+
+def reader_by_name(names: list[str]) -> Reader:
+    """For a module's frame, whose `f_locals` is its globals, and for any from Python 3.13 on."""
+    absent = [UNBOUND] * len(names)
+    return lambda frame: list(map(frame.f_locals.get, names, absent)) if names else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -9,85 +10,119 @@ from typing import Any
 
 from saferepr import _torch
 from saferepr._places import Owner, owner_of
-from saferepr._record.saferepr_notes import Held, note_all
-from saferepr._record.saferepr_slots import Slots
+from saferepr._record.saferepr_notes import hold_all, note_all
+from saferepr._record.saferepr_slots import reader_by_name, reader_of
 from saferepr._saferepr_untraced import untraced
 
 # All that is noted of a library's frame, whose training loop may be the only one there is.
 STEP_NAMES = ("epoch", "step", "global_step", "batch_idx", "iteration")
 
-_SKIP, _PLACE, _FUNCTION, _SCRIPT, _MODULE_CALL, _STOP = range(6)
+_SKIP, _PLACE, _VARIABLES, _MODULE_CALL, _STOP = range(5)
 _MOST_PLANS = 20_000
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # Code, offset, then the names and notes of its variables, and its globals if they are a module's.
 NotedFrame = tuple[CodeType, int, Any, Any, dict[str, Any] | None]
-# How many noted frames lie inside the call, then the notes of the module, args and kwargs.
+# How many noted frames lie outside the call, then the notes of the module, args and kwargs.
 NotedModule = tuple[int, list[Any]]
-NotedStack = tuple[list[NotedFrame], list[NotedModule]]  # both innermost first
+# Both outermost first. Of the modules, only the outermost and the innermost.
+NotedStack = tuple[tuple[NotedFrame, ...], tuple[NotedModule, ...]]
+# The role, the code, the names of its variables, their reader, its module's globals, and whether
+# its callers stand still.
+_Plan = tuple[int, CodeType, list[str], Any, dict[str, Any] | None, bool]
 
-_plans: dict[int, tuple[int, Any, CodeType]] = {}  # by id, since hashing code is slow
-_backward: tuple[int, NotedStack] = (-1, ([], []))
+_plans: dict[int, _Plan] = {}  # by id, since hashing code is slow
+_NOTHING: NotedStack = (), ()
+_backward = -1, _NOTHING
 
 
-def _plan(frame: FrameType) -> tuple[int, Any, CodeType]:
-    code, role = frame.f_code, _SKIP
+class _Callers:
+    """The stack outside a frame, which is noted once, at that frame's first watched call.
+
+    It is kept as the frame's trace function: nothing else lives exactly as long as the frame does.
+    """
+
+    __slots__ = ("stack",)
+    stack: NotedStack
+
+    def __call__(self, frame: FrameType, event: str, arg: object) -> None:
+        return None
+
+
+def _may_change_callers(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """By being resumed from elsewhere, or by setting their variables, here or in a helper."""
+    named = [namespace.get(name) for name in code.co_names]
+    helpers = [value.__code__ for value in named if type(value) is FunctionType]
+    return bool(code.co_flags & _RESUMABLE) or any(
+        step.opname == "STORE_GLOBAL"
+        or (step.opname == "STORE_DEREF" and step.argval in each.co_freevars)
+        for each in (code, *helpers)
+        if each.co_filename == code.co_filename
+        for step in dis.get_instructions(each)
+    )
+
+
+def _plan(frame: FrameType) -> _Plan:
+    code, namespace, role = frame.f_code, frame.f_globals, _SKIP
+    names: list[str] = []
     reader: Any = None
     owner = owner_of(code.co_filename)
     if code is _torch.MODULE_CALL:
-        role, reader = _MODULE_CALL, Slots(code, ("self", "args", "kwargs"))
+        role, (names, reader) = _MODULE_CALL, reader_of(code, ("self", "args", "kwargs"))
     elif owner is Owner.LAUNCHER:
         role = _STOP
     elif owner is Owner.LIBRARY and set(STEP_NAMES) & set(code.co_varnames):
-        role, reader = _FUNCTION, Slots(code, STEP_NAMES)
+        role, (names, reader) = _VARIABLES, reader_of(code, STEP_NAMES)
     elif owner is Owner.USER and code.co_flags & inspect.CO_OPTIMIZED:
-        role, reader = _FUNCTION, Slots(code)
+        role, (names, reader) = _VARIABLES, reader_of(code)
     elif owner is Owner.USER and code.co_name == "<module>":
         constant = (ModuleType, type, FunctionType)
-        names = [n for n in code.co_names if not issubclass(type(frame.f_globals.get(n)), constant)]
-        role, reader = _SCRIPT, [name for name in names if not name.startswith("__")]
+        names = [n for n in code.co_names if not issubclass(type(namespace.get(n)), constant)]
+        names = [name for name in names if not name.startswith("__")]
+        role, reader = _VARIABLES, reader_by_name(names)
     elif owner in (Owner.USER, Owner.LIBRARY):
         role = _PLACE
+    home = getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None)
+    still = role in (_MODULE_CALL, _VARIABLES) and not _may_change_callers(code, namespace)
     if len(_plans) > _MOST_PLANS:
         _plans.clear()
-    plan = _plans[id(code)] = role, reader, code
+    plan = _plans[id(code)] = role, code, names, reader, home, still
     return plan
-
-
-def _hold_all(values: Any, _: object) -> list[Any]:
-    return [Held(value) for value in values]
 
 
 def note_stack(frame: FrameType | None, in_use: dict[int, int], hold: bool = False) -> NotedStack:
     """With `hold` the objects themselves are kept, for an error that is about to be raised."""
-    note = _hold_all if hold else note_all
-    frames: list[NotedFrame] = []
-    calls = []
+    note = hold_all if hold else note_all
+    frames, modules = _NOTHING
+    met, calls = [], 0
     while frame is not None:
-        role, reader, code = _plans.get(id(frame.f_code)) or untraced(_plan, frame)
-        if role == _SKIP:
-            pass
-        elif role == _PLACE:
-            frames.append((code, frame.f_lasti, (), (), None))
-        elif role == _MODULE_CALL:
-            calls.append((len(frames), reader, frame))
-        elif role in (_FUNCTION, _SCRIPT):
-            namespace = frame.f_globals
-            if role == _FUNCTION:
-                variables = reader.read(frame)
-            else:
-                scope = frame.f_locals
-                variables = {name: scope[name] for name in reader if name in scope}
-            module = sys.modules.get(namespace.get("__name__", ""))
-            # Any other globals must be free to go.
-            kept = namespace if hold or getattr(module, "__dict__", None) is namespace else None
-            frames.append(
-                (code, frame.f_lasti, [*variables], note(variables.values(), in_use), kept)
-            )
-        elif role == _STOP:
+        plan = _plans.get(id(frame.f_code)) or untraced(_plan, frame)
+        if (role := plan[0]) == _STOP:
             break
+        if role != _SKIP:
+            is_known = type(callers := frame.f_trace) is _Callers and not hold
+            if not (is_known and role == _MODULE_CALL):  # a module's call keeps its own note too
+                met.append((frame, plan))
+                calls += role == _MODULE_CALL
+            if is_known:
+                frames, modules = callers.stack
+                break
         frame = frame.f_back
-    del calls[1:-1]
-    modules = [(depth, note(reader.read(at).values(), in_use)) for depth, reader, at in calls]
+    whole = True  # whether `modules` is right for a call from the frame at hand
+    for frame, (role, code, names, read, home, still) in reversed(met):
+        if role == _MODULE_CALL:
+            calls -= 1
+            if whole := not (calls and modules):  # the outermost or the innermost
+                modules = (*modules[:1], (len(frames), note(read(frame), in_use)))
+        if still and whole and not hold and frame.f_trace is None:
+            frame.f_trace = callers = _Callers()
+            callers.stack = frames, modules
+        if role == _PLACE:
+            frames += ((code, frame.f_lasti, (), (), None),)
+        elif role == _VARIABLES:
+            namespace = frame.f_globals  # any but a module's must be free to go
+            kept = namespace if namespace is home or hold else None
+            frames += ((code, frame.f_lasti, names, note(read(frame), in_use), kept),)
     return frames, modules
 
 
@@ -99,7 +134,7 @@ def note_backward(task: int, in_use: dict[int, int], hold: bool = False) -> Note
     tops = sys._current_frames()
     waiting = [top for top in tops.values() if top.f_code.co_name == _torch.RUN_BACKWARD]
     tops.clear()  # it holds this very frame
-    noted = note_stack(waiting[0], in_use, hold) if len(waiting) == 1 else ([], [])
+    noted = note_stack(waiting[0], in_use, hold) if len(waiting) == 1 else _NOTHING
     if not hold:
         _backward = task, noted
     return noted

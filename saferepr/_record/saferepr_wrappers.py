@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from operator import mul
 from time import time_ns
 from types import FrameType
 from typing import Any
@@ -17,13 +18,11 @@ from saferepr import _torch
 from saferepr._contain import swallow
 from saferepr._device.devices import known
 from saferepr._device.interface import WITNESS_LIMIT, Device, Lane, Span, Witness
-from saferepr._record.saferepr_notes import Held, note_all
-from saferepr._record.saferepr_slots import Slots
+from saferepr._record.saferepr_notes import Held, hold_all, note_all
+from saferepr._record.saferepr_slots import reader_of
 from saferepr._record.saferepr_stack import NotedStack, note_backward, note_stack
 from saferepr._record.table import Operator, operators
 from saferepr._saferepr_untraced import untraced
-
-_CPU = torch.device("cpu")
 
 
 class Call:
@@ -74,38 +73,39 @@ def register() -> None:
 
 
 def _wrap(operator: Operator, launch: Callable[..., Any]) -> Callable[..., Any]:
-    below = _torch.keys_below_wrappers()
+    below, first = _torch.keys_below_wrappers(), operator.first_tensor
     get_ident, no_torch_function = threading.get_ident, _torch.NoTorchFunction
 
     def watched(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not watching or (thread := get_ident()) in _inside:
-            return launch(keys & below, *args, **kwargs)
         lane = refusal = None
-        _inside.add(thread)
+        if outermost := watching and (thread := get_ident()) not in _inside:
+            _inside.add(thread)
         try:
-            try:
-                with no_torch_function():
-                    device = known.get(args[operator.first_tensor].device)
-                    if device and guard:
-                        refusal = _ask_guard(guard, operator, device, args, kwargs)
-                    if device and not refusal:
-                        lane = _enter(operator, device, args, kwargs)
-            except Exception as error:
-                untraced(swallow, error)
-            if refusal:
-                raise refusal
+            if outermost:
+                try:
+                    with no_torch_function():
+                        device = known.get(args[first].device)
+                        if device and guard:
+                            refusal = _ask_guard(guard, operator, device, args, kwargs)
+                        if device and not refusal:
+                            lane = _enter(operator, device, args, kwargs)
+                except Exception as error:
+                    untraced(swallow, error)
+                if refusal:
+                    raise refusal
             return launch(keys & below, *args, **kwargs)
         except Exception as error:
             # PyCharm's "On raise" stops only in the innermost frame of a traceback.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
-            _inside.discard(thread)
-            refusal = None  # it would form a cycle with its traceback
-            if lane:
-                ledger[lane][-1].ended = time_ns()
-                lane.leave()
+            if outermost:
+                _inside.discard(thread)
+                refusal = None  # it would form a cycle with its traceback
+                if lane:
+                    ledger[lane][-1].ended = time_ns()
+                    lane.leave()
 
     _torch.hide_from_dynamo(watched)
     return watched
@@ -118,8 +118,8 @@ def _ask_guard(
 
     def note() -> Call:
         call = _note_context(operator, device, caller, {}, hold=True)
-        call.args = [Held(value) for value in args]
-        call.kwargs = {name: Held(value) for name, value in kwargs.items()}
+        call.args = hold_all(args)
+        call.kwargs = dict(zip(kwargs, hold_all(kwargs.values()), strict=True))
         return call
 
     return untraced(ask, operator, args, kwargs, note)
@@ -132,46 +132,44 @@ def _enter(
         return None
     in_use: dict[int, int] = {}
     call = _note_context(operator, device, sys._getframe(1).f_back, in_use)
-    call.args = note_all(args, in_use)
-    call.kwargs = (
-        dict(zip(kwargs, note_all(kwargs.values(), in_use), strict=True)) if kwargs else {}
-    )
+    call.args = notes = note_all(args, in_use)
+    call.kwargs = kwargs and dict(zip(kwargs, note_all(kwargs.values(), in_use), strict=True))
     spans: list[Span] = []
-    for place in operator.checked:
-        if place < len(args):
-            _keep_operands(args, call.args, place, spans)
-    for name, value in kwargs.items():
-        if operator.names.index(name) in operator.checked:
-            _keep_operands([value], [call.kwargs[name]], 0, spans)
+    if call.backward:  # it repeats forward's checks, on operands that are ready for rescue
+        in_use.clear()
+    else:
+        for place in operator.checked:
+            if place < len(args):
+                _keep_operands(args, notes, place, spans)
+            elif (name := operator.names[place]) in kwargs:
+                _keep_operands(kwargs, call.kwargs, name, spans)
     call.started = call.ended = time_ns()
-    # Backward repeats forward's checks, so its operands are not worth a copy.
-    witnesses = lane.enter(() if call.backward else spans, in_use)
-    if witnesses is None:
+    if (witnesses := lane.enter(spans, in_use)) is None:
         return None
     call.witnesses, call.mark = witnesses, lane.issued
     calls = ledger.get(lane) or ledger.setdefault(lane, deque())
     calls.append(call)
-    # The last call that the device has left stays, as the near end of an unknown fault's span.
-    reached = lane.reached()
-    while len(calls) > 1 and calls[1].mark < reached:
-        calls.popleft()
+    if len(calls) > 2:
+        # The last call that the device has left stays, as the near end of an unknown fault's span.
+        reached = lane.reached()
+        while len(calls) > 1 and calls[1].mark < reached:
+            calls.popleft()
     return lane
 
 
-def _keep_operands(values: Any, notes: list[Any], place: int, spans: list[Span]) -> None:
+def _keep_operands(values: Any, notes: Any, place: int | str, spans: list[Span]) -> None:
     """Copy a checked operand that is on the CPU; add one on the device to the `spans` to witness."""
     note = notes[place]
     if type(note) is list:
         for inner in range(len(note[2])):
             _keep_operands(values[place], note[2], inner, spans)
     elif type(note) is tuple and note[0]:
-        address, dtype, shape, strides, device, _ = note
-        if device == _CPU:
-            notes[place] = Held(values[place].detach().clone())
+        tensor = values[place]
+        if tensor.is_cpu:
+            notes[place] = Held(tensor.detach().clone())
             return
-        last = 0
-        for size, stride in zip(shape, strides, strict=True):
-            last += (size - 1) * stride
+        address, dtype, shape, strides, _, _ = note
+        last = sum(map(mul, shape, strides)) - sum(strides)
         if 0 not in shape and (span := (last + 1) * dtype.itemsize) <= WITNESS_LIMIT:
             spans.append((address, span))
 
@@ -185,28 +183,31 @@ def _note_context(
 ) -> Call:
     call = Call()
     call.operator, call.device = operator, device
-    call.stack = frames, modules = note_stack(caller, in_use, hold)
     task = _torch.backward_task()
     call.backward = task >= 0
-    if call.backward:
+    if caller is None and call.backward:
+        call.stack = note_backward(task, in_use, hold)
+        call.grad, call.inference, call.autocast = True, False, None
+        return call
+    call.stack = frames, modules = note_stack(caller, in_use, hold)
+    if call.backward:  # a hook, or a checkpoint that runs again
         outer_frames, outer_modules = note_backward(task, in_use, hold)
-        call.stack = frames + outer_frames, modules or outer_modules
+        modules = tuple([(callers + len(outer_frames), notes) for callers, notes in modules])
+        call.stack = outer_frames + frames, modules or outer_modules
     call.grad, call.inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    call.autocast = _autocast_dtype(operator, caller)
+    in_autocast = torch.autocast_increment_nesting() > 1
+    torch.autocast_decrement_nesting()
+    call.autocast = _autocast_dtype(operator, caller) if in_autocast else None
     return call
 
 
 def _autocast_dtype(operator: Operator, caller: FrameType | None) -> torch.dtype | None:
-    depth = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
-    if not depth:
-        return None
     dtype = torch.get_autocast_dtype("cuda")
     if torch.is_autocast_enabled("cuda"):
         return dtype
     # Autocast turns itself off inside its own operators. Their caller's tensors tell if it was on.
     if operator.has_autocast and caller:
-        for value in Slots(caller.f_code).read(caller).values():
+        for value in reader_of(caller.f_code)[1](caller):
             if isinstance(value, torch.Tensor) and value.dtype == dtype:
                 return dtype
     return None

@@ -87,6 +87,9 @@ class FaultFile:
                 if file.read(2) != b"PK":
                     raise self.refusal("is not a saferepr fault file")
                 with zipfile.ZipFile(file) as archive:
+                    # Each tensor is a zip too, and the end of a cut file may be one's.
+                    if min((m.header_offset for m in archive.infolist()), default=0):
+                        raise zipfile.BadZipFile
                     yield archive
         except FileNotFoundError:
             raise self.refusal("does not exist") from None

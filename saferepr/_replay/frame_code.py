@@ -6,7 +6,7 @@ import ast
 import copy
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -117,7 +117,9 @@ def _named(code: types.CodeType, name: str) -> types.CodeType:
 def runner(
     code: types.CodeType, namespace: dict[str, Any], values: Iterable[Any]
 ) -> Callable[[], None]:
-    def run() -> None:
+    def replay() -> Iterator[None]:
+        """A generator, whose finished frame has no caller: a debugger's stack ends there."""
+        yield from ()
         if not code.co_flags & inspect.CO_OPTIMIZED:
             exec(code, namespace)
             return
@@ -128,4 +130,4 @@ def runner(
             elif code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
                 result.send(None)
 
-    return run
+    return lambda: next(replay(), None)

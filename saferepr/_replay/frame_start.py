@@ -115,7 +115,7 @@ def _namespace_reference(namespace: dict[str, Any]) -> Any:
         and is_importable(module)
     ):
         return module
-    anchor = types.FunctionType(_anchor.__code__, namespace)
+    anchor = types.FunctionType(_anchor.__code__.replace(co_filename="<saferepr>"), namespace)
     anchor.__module__ = "__main__"
     return anchor
 

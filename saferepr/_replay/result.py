@@ -138,6 +138,10 @@ def progress_of(replay: Replay) -> dict[str, Any]:
     return replay._current()
 
 
+def folder_of(replay: Replay) -> Path:
+    return replay._folder
+
+
 def cancel(replay: Replay) -> None:
     replay._result = replay._poll() or unsupported("the replay was cancelled")
     replay._close()

@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 import tempfile
+import threading
 from typing import Any
 
 from saferepr._replay.saferepr_scratch import WRITING, Scratch, redirect_files
@@ -51,7 +52,7 @@ class Confinement:
         raise PermissionError(f"a replay may not {action}")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in _REFUSED:
+        if event in _REFUSED and not untraced(_in_debuggers_thread):
             self._refuse(_REFUSED[event])
         # What was bound before the redirection, or goes around it, is stopped here.
         changed = (
@@ -60,6 +61,10 @@ class Confinement:
         for path in changed:
             if not untraced(self.scratch.is_harmless, path):
                 self._refuse(f"change {os.fsdecode(path)}")
+
+
+def _in_debuggers_thread() -> bool:
+    return bool(getattr(threading.current_thread(), "is_pydev_daemon_thread", False))
 
 
 def _landlock(folder: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ _CPU = torch.device("cpu")
 _TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to, torch.device)
 _NO_EFFECT = ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats", "init")
 _ZERO = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved")
-_CONTEXTS = ("device", "device_of", "stream")
+_CONTEXTS = ("device", "device_of", "stream", "current_stream", "default_stream")
 _TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool")
 
 
@@ -114,19 +113,23 @@ def _eager(model: Any = None, **options: Any) -> Any:
     return _eager if model is None else model
 
 
+def _answering(answer: object) -> Callable[..., object]:
+    """A function for each name: Dynamo's import fails if two of torch's are the same object."""
+    return lambda *args, **kwargs: answer
+
+
 def make_cuda_mean_cpu() -> None:
     """For the rest of the process, which must have been started with CUDA hidden."""
-    replacements: dict[str, Any] = {
-        **dict.fromkeys(_NO_EFFECT, lambda *args, **kwargs: None),
-        **dict.fromkeys(_ZERO, lambda *args, **kwargs: 0),
-        **dict.fromkeys(_CONTEXTS, lambda *args, **kwargs: contextlib.nullcontext()),
-        **dict.fromkeys(("current_stream", "default_stream"), _Idle),
-        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _TYPES},
-        "is_bf16_supported": lambda *args, **kwargs: True,
+    answers = {
+        **dict.fromkeys(_NO_EFFECT),
+        **dict.fromkeys(_ZERO, 0),
+        **dict.fromkeys(_CONTEXTS, _Idle()),
+        "is_bf16_supported": True,
     }
+    vars(torch.cuda).update({name: _answering(answer) for name, answer in answers.items()})
+    vars(torch.cuda).update({f"{t}Tensor": getattr(torch, f"{t}Tensor") for t in _TYPES})
     for cls in (torch.cuda.Stream, torch.cuda.Event):
         cls.__new__ = _Idle  # type: ignore[method-assign, assignment]
-    vars(torch.cuda).update(replacements)
     set_default_device = torch.set_default_device
     torch.set_default_device = lambda device: set_default_device(
         None if _is_cuda(device) else device

@@ -59,7 +59,7 @@ def _write(
         *variables.at_target(target)[-_MOST_FRAMES:],
     ]
     with plain_torch(keep_grad_mode=True):
-        plan = plan_starts(target, culprit_of(diagnosis))
+        plan = plan_starts(target, culprit := culprit_of(diagnosis))
     for name, pickled in {**plan.pickles, OPTIONS: environment.capture_options()}.items():
         archive.writestr(name, pickled)
     with plain_torch():
@@ -74,6 +74,7 @@ def _write(
         "diagnosis": diagnosis and diagnosis.to_dict(),
         "headline": diagnosis and headline_of(diagnosis),
         "report": diagnosis and str(diagnosis),
+        "in_graph": bool(culprit and culprit.in_graph),
         "frames": [_frame(frame) for frame in frames],
         "sources": {f: text for f in sorted(files) if len(text := source_of(f)) <= _LONGEST_SOURCE},
         "environment": environment.capture(),

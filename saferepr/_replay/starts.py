@@ -101,6 +101,7 @@ def _live_scope(position: Position) -> Scope:
 def _live_frames(target: Target) -> Iterator[Candidate]:
     """With no culprit: the selected frame and its callers, as they are now."""
     positions = [at for at in target.positions if at.owner is not Owner.TORCH]
+    positions = [at for at in positions if not at.location.in_graph]
     users = [at for at in positions if at.owner is Owner.USER]
     # The frame that a user picked counts even in a library; where an error surfaced does not.
     picked = (
@@ -116,7 +117,7 @@ def _live_frames(target: Target) -> Iterator[Candidate]:
 def _noted_frames(target: Target, call: Call) -> Iterator[Candidate]:
     """The selected frame or the nearest caller that holds the culprit; then inward, then outward."""
     live = {id(at.frame.f_code): at for at in target.positions}
-    scopes = scopes_of(call)
+    scopes = [scope for scope in scopes_of(call) if not scope.location.in_graph]
     # Replaying a call into a library's training loop would train all over again.
     loops = [n for n, scope in enumerate(scopes) if scope.variables and not scope.location.is_users]
     usable = [

@@ -36,14 +36,17 @@ def _same_value(found: float, wanted: Any) -> bool:
     return bool(json_number(found) == wanted)
 
 
-def _is_the_fault(finding: Finding, diagnosis: dict[str, Any] | None) -> bool:
+def _is_the_fault(finding: Finding, manifest: dict[str, Any]) -> bool:
+    diagnosis = manifest["diagnosis"]
     if diagnosis is None or finding.from_stand_in:
         return False
     if diagnosis["kind"] == "unknown":
         return _within_span(finding.stack, diagnosis.get("after"), diagnosis.get("before"))
+    # Of a compiled function, only the line that called it is known.
+    lines = finding.stack if manifest.get("in_graph") else [users_location(finding.stack)]
     return (
         finding.operator == diagnosis.get("operator")
-        and _same_line(users_location(finding.stack), diagnosis["user"])
+        and any(_same_line(line, diagnosis["user"]) for line in lines)
         and _same_value(finding.breach.value, diagnosis.get("value"))
     )
 
@@ -69,7 +72,7 @@ def error_of(attempt: Attempt) -> BaseException | None:
 def outcome_of(attempt: Attempt) -> str:
     finding, error = attempt.inspector.finding, error_of(attempt)
     if finding:
-        is_fault = _is_the_fault(finding, attempt.file.manifest["diagnosis"])
+        is_fault = _is_the_fault(finding, attempt.file.manifest)
         return "reproduced" if is_fault else "other-error"
     if error is None:
         return "passed"

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 import time
@@ -44,12 +45,22 @@ def test_expandable_segments(monkeypatch):
 def test_a_segment_made_just_before_the_fault_and_held_by_no_frame():
     saferepr.install()
     fault, holder = prepare_fault(), type("Holder", (), {})()
-    for _ in range(50):
-        prepare_fault()
+    prepare_fault()
     holder.tensor = torch.full((8 << 20,), 7, dtype=torch.uint8, device="cuda")
     fault()
     surface()
     assert saferepr.recover(holder.tensor).unique().tolist() == [7]
+
+
+def test_a_segment_made_just_before_the_fault_after_a_long_calm():
+    saferepr.install()
+    fault, index = prepare_fault(), cuda([0])
+    for _ in range(500):
+        index[index]
+    tensor = torch.full((8 << 20,), 7, dtype=torch.uint8, device="cuda")
+    fault()
+    surface()
+    assert saferepr.recover(tensor).unique().tolist() == [7]
 
 
 def test_addresses_reused_after_empty_cache():
@@ -186,6 +197,6 @@ def test_rescue_is_distrusted_if_it_contradicts_a_witness():
     saferepr.install()
     x, index = cuda([1.0]), cuda([7])
     x[index]
-    cudarig.write(index, [0])
+    ctypes.memset(cudarig._runtime.cudarig_backing(index.data_ptr()), 0, 8)
     assert saferepr.diagnose().to_dict()["value"] == 7
     assert "none are trusted" in repr(x)

@@ -16,6 +16,7 @@ def test_the_child_stops_on_the_culprit_with_cpu_tensors_while_the_original_wait
         stop = child.wait_for_stop()
         top, caller, *_ = (frame for frame in child.stack(stop) if "/torch/" not in frame.file)
         assert top == child.stack(stop)[0]
+        assert "search.py" not in str(child.stack(stop)) and "Warning" not in session.output
         assert (top.file, top.line, top.name) == (str(script), line_marked(script), "forward")
         assert child.locals(top)["captions"].value.startswith("Tensor[11, 1] int64 cpu = ")
         assert child.evaluate(top, "int(captions[7, 0])").value == "1420"

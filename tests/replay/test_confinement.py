@@ -12,9 +12,11 @@ pytestmark = pytest.mark.cuda
 
 FRAME = """
 import logging, multiprocessing, os, pathlib, shutil, socket, sqlite3, subprocess, sys
-def step(x, ids):
+def side_effects(x):
     if x.is_cpu:
 {}
+def step(x, ids):
+    side_effects(x)
     return x[ids].item()
 step(torch.ones(2).cuda(), torch.tensor([5]).cuda())
 """

@@ -13,7 +13,7 @@ from support import ROOT
 import saferepr
 
 FORMAT_1 = ROOT / "tests" / "replay" / "format-1.fault"
-FAULT = "x = torch.tensor([5]).cuda()\nlarge = torch.ones(1 << 20).cuda()\nlarge[:3][x].item()\n"
+FAULT = "x = torch.tensor([5]).cuda()\nlarge = torch.ones(1 << 21).cuda()\nlarge[:3][x].item()\n"
 
 
 def rewritten(change=None, **members):
@@ -141,7 +141,7 @@ def test_trouble_with_the_disk_costs_only_the_file(programs, trouble):
     programs.fault_file.write_text("earlier")
     if trouble == "full disk":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))\n"
+        limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, 5 << 20))\n"
         done = programs.run(programs.write(limit + FAULT))
     else:
         done = programs.saferepr("run", script, SAFEREPR_DIR=str(programs.fault_file / "state"))

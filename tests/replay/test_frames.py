@@ -161,8 +161,10 @@ def test_a_project_of_several_files_that_parses_its_arguments_at_import(programs
 
 def test_with_no_source_the_module_call_is_the_start(programs):
     script = programs.write("""
-        exec(compile("net(torch.tensor([9]).cuda()).tolist()", "<made>", "exec"),
-             {"torch": torch, "net": (net := nn.Sequential(nn.Embedding(4, 2)).cuda())})
+        import threading
+        names = {"ids": torch.tensor([9]).cuda(), "net": nn.Sequential(nn.Embedding(4, 2)).cuda()}
+        (thread := threading.Thread(target=exec, args=("net(ids).tolist()", names))).start()
+        thread.join()
     """)
     programs.run(script)
     replay = programs.replay()

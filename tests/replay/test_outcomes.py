@@ -118,6 +118,19 @@ def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
     assert place(replay["error"]["stack"][-1]) == marked(script)
 
 
+def test_a_watched_call_in_a_graph_is_placed_at_the_call_of_the_compiled_function(programs):
+    script = programs.write("""
+        @torch.compile(backend="eager")
+        def look(table, ids):
+            ids = ids + 1
+            return table[ids]
+
+        look(torch.ones(4).cuda(), torch.tensor([9]).cuda()).item()  # CULPRIT
+    """)
+    assert "it ran inside compiled code" in programs.run(script).err
+    assert place(programs.diagnosis()["user"]) == marked(script)
+
+
 BUDGET = """
 saferepr.install(budget=400_000)
 class Net(nn.Module):
@@ -126,7 +139,8 @@ class Net(nn.Module):
         self.body, self.head = nn.Linear(1000, 1000), nn.Linear(1000, 3)
     def forward(self, x, labels):
         return F.cross_entropy(self.head(self.body(x)), {labels})
-Net().cuda()(torch.ones(1, 1000).cuda(), torch.tensor([3]).cuda()).item()
+net = Net().cuda()
+net(torch.ones(1, 1000).cuda(), torch.tensor([3]).cuda()).item()
 """
 
 
@@ -134,7 +148,7 @@ def test_a_model_ten_times_the_budget_replays_on_stand_ins_and_says_so(programs)
     programs.run(programs.write(BUDGET.format(labels="labels")))
     assert programs.fault_file.stat().st_size < 400_000
     replay = programs.replay()
-    assert (replay["outcome"], replay["stand_ins"]) == ("reproduced", ["self.body.weight"])
+    assert (replay["outcome"], replay["stand_ins"]) == ("reproduced", ["net.body.weight"])
     assert "exceeded the budget of 391 KiB" in replay["notes"][0]
 
 

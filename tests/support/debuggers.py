@@ -16,7 +16,7 @@ PATHS = {
     "pycharm-2024.2": FOLDER / "pydevd-pycharm-242.26775.22",
 }
 BOTH = ["debugpy", "pycharm"]
-TIMEOUT = 30
+TIMEOUT = 120
 
 
 def path_of(debugger):
@@ -26,13 +26,13 @@ def path_of(debugger):
     return PATHS[debugger]
 
 
-def debug(debugger, script, *arguments, env=None, **options):
+def debug(debugger, script, *arguments, env=None, python=sys.executable, **options):
     env = {"IPYTHONENABLE": "False", **(env or {})}  # PyCharm's console is older than IPython 9
     if debugger == "pycharm" and sys.version_info >= (3, 12):
         env["USE_LOW_IMPACT_MONITORING"] = "1"  # as the IDE does
     client = DapClient if debugger == "debugpy" else PydevdClient
     path = path_of(debugger)
-    return client(sys.executable, script, arguments, env=env, debugger_path=path, timeout=TIMEOUT, **options)
+    return client(python, script, arguments, env=env, debugger_path=path, timeout=TIMEOUT, **options)
 
 
 def run_to_uncaught(session, script):

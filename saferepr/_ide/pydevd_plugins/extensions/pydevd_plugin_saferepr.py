@@ -3,6 +3,9 @@
 import os
 import sys
 
+_BUNDLE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 5))
+del __file__  # or debugpy takes this module for a foreign copy of pydevd, and warns
+
 try:
     from _pydevd_bundle.pydevd_extension_api import DebuggerEventHandler
 
@@ -24,7 +27,7 @@ def _load(debugger_class: type) -> None:
 
     if importlib.util.find_spec("saferepr") is None:
         # An editor's copy. It goes last, so that whatever the interpreter has wins.
-        sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 5)))
+        sys.path.append(_BUNDLE)
     from saferepr._hosts import debugger
 
     debugger.on_loaded(debugger_class)

@@ -1,0 +1,92 @@
+"""Step time against stock. Each mode has a process of its own, and they take turns.
+
+    python overhead.py [--rounds N] [WORD...]     # only the workloads whose names hold a word
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+from workloads import ON_RIG, WORKLOADS
+
+MODES = ["stock", "watch", "plain marks", "guard", "launch blocking"]
+TURN_SECONDS = 0.1
+
+
+def serve(mode):
+    """Each line of input is a workload and a number of steps; the answer is seconds for each."""
+    if mode in ("watch", "guard"):
+        import saferepr
+
+        saferepr.install(mode)
+    elif mode == "plain marks":
+        from plain_marks import PlainMarks
+
+        serve.kept = PlainMarks()
+    built = step = None
+    for line in sys.stdin:
+        name, _, steps = line.strip().rpartition("\t")
+        if name != built:
+            step = None
+            torch.cuda.empty_cache()
+            torch.manual_seed(0)
+            built, step = name, WORKLOADS[name]()
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(int(steps)):
+            step()
+        torch.cuda.synchronize()
+        print((time.perf_counter() - started) / int(steps), flush=True)
+
+
+def start(mode):
+    env = {"CUDA_LAUNCH_BLOCKING": str(int(mode == "launch blocking")), "TRANSFORMERS_VERBOSITY": "error"}
+    env |= {"OMP_NUM_THREADS": "1"} if ON_RIG else {}
+    command = [sys.executable, __file__, "--serve", mode]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
+
+
+def turn(server, name, steps):
+    print(f"{name}\t{steps}", file=server.stdin, flush=True)
+    return float(server.stdout.readline())
+
+
+def measure(servers, name, rounds):
+    """Stock's step time, and for each other mode the median of its ratios within a round."""
+    for server in servers.values():
+        turn(server, name, 3)
+    steps = max(1, round(TURN_SECONDS / turn(servers["stock"], name, 3)))
+    times = {mode: [] for mode in servers}
+    for number in range(rounds):
+        for mode in MODES[number % len(MODES) :] + MODES[: number % len(MODES)]:
+            times[mode].append(turn(servers[mode], name, steps))
+    ratios = [[t / s for t, s in zip(times[m], times["stock"], strict=True)] for m in MODES[1:]]
+    return statistics.median(times["stock"]), [statistics.median(each) for each in ratios]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("words", nargs="*")
+    options = parser.parse_args()
+    if options.serve:
+        return serve(options.serve)
+    servers = {mode: start(mode) for mode in MODES}
+    print(f"| Work | {' | '.join(MODES)} |\n|{' --- |' * (1 + len(MODES))}")
+    for name in WORKLOADS:
+        if not options.words or any(word in name for word in options.words):
+            stock, ratios = measure(servers, name, options.rounds)
+            cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
+            print(f"| {name} | {stock * 1e3:.1f} ms | {cells} |", flush=True)
+    for server in servers.values():
+        server.communicate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""In a real ipykernel."""
+
+import nbclient
+import nbformat
+import pytest
+from support import ROOT
+
+pytestmark = pytest.mark.cuda
+
+
+def execute(notebook, **options):
+    """Each cell's outputs."""
+    nbclient.NotebookClient(notebook, kernel_name="python3", timeout=300, **options).execute()
+    return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def run_cells(*sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    return execute(nbformat.v4.new_notebook(cells=cells), allow_errors=True)
+
+
+def text(outputs):
+    plain = [o.get("text") or o.get("data", {}).get("text/plain") or o.get("ename") for o in outputs]
+    return "".join(plain)
+
+
+def test_in_the_example_the_bad_cell_gets_an_error_and_the_kernel_lives_on():
+    *_, bad, replay, after = map(text, execute(nbformat.read(ROOT / "docs/example.ipynb", 4)))
+    assert "BadOperandError" in bad and "index 100 is out of range for Tagger.embed" in bad
+    assert "cell In[2], line 13 in forward\n    return self.embed(ids).mean(-1)" in bad
+    assert replay.startswith("saferepr replay: reproduced, from the frame at cell In[2], line 13")
+    assert after == "torch.Size([3])"
+
+
+def test_an_error_that_surfaces_cells_later_is_traced_to_its_cell():
+    *_, guilty, _, surfaced, again, shown, report, recovered, replay = run_cells(
+        "import torch, saferepr\nsaferepr.install()",
+        "x, ids = torch.ones(3).cuda(), torch.tensor([7]).cuda()",
+        "def look(x, ids):\n    return x[ids]  # <b>bold</b>",
+        "picked = look(x, ids)",
+        "del look",
+        "x.sum().item()",
+        "x.sum().item()",
+        "{'x': x, 'picked': picked}",
+        "saferepr.diagnose()",
+        "saferepr.recover(x)",
+        "saferepr.replay()",
+    )
+    assert text(guilty) == ""
+    assert "cell In[3], line 2 in look\n    return x[ids]" in text(surfaced)
+    assert "called from cell In[4], line 1" in text(surfaced) and "later, at cell In[6]" in text(surfaced)
+    assert "only a restart" in text(surfaced) and "saferepr.recover(" in text(surfaced)
+    assert text(again) == "AcceleratorError"
+    assert "= [1.0, 1.0, 1.0]" in text(shown) and "never computed" in text(shown)
+    assert "&lt;b&gt;bold" in report[0].data["text/html"]
+    assert text(recovered) == "tensor([1., 1., 1.])"
+    assert "reproduced, from the frame at cell In[3], line 2" in text(replay)
