@@ -1,4 +1,4 @@
-"""Every private torch name that the layers share. Some exist only in CUDA builds or new releases."""
+"""Every private torch name that the layers share. Some are only in CUDA builds or new releases."""
 
 from __future__ import annotations
 

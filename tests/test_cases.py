@@ -71,7 +71,9 @@ def test_the_report_lies_under_the_untouched_traceback(programs):
     assert traceback.partition("Traceback")[2] == stock.err.partition("Traceback")[2]
     assert watched.status == stock.status == 1
     [saved] = (programs.folder / "state").iterdir()
-    lines = [line for line in report.replace(f"{CASES}/", "").splitlines() if "  then  " not in line]
+    lines = [
+        line for line in report.replace(f"{CASES}/", "").splitlines() if "  then  " not in line
+    ]
     surfaced = re.search(r"small_embedding.py:\d+; that", report)[0]
     assert lines == [
         "index 1420 is out of range for Captioner.embed, which has 1000 rows",

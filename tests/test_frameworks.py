@@ -18,7 +18,9 @@ model = transformers.GPT2LMHeadModel(config)
 
 def run(programs, source, prefix="", mode="watch"):
     script = programs.write(prefix + textwrap.dedent(source))
-    done = programs.python("-m", "saferepr", "run", "--mode", mode, "--save", programs.fault_file, script)
+    done = programs.python(
+        "-m", "saferepr", "run", "--mode", mode, "--save", programs.fault_file, script
+    )
     assert done.status == 1 and done.err.count("saferepr: ") == 1, done.err
     diagnosis, replay = programs.diagnosis(), programs.replay()
     assert place(diagnosis["user"]) == marked(script), done.err
@@ -35,7 +37,7 @@ def test_distilgpt2_with_a_pad_token_that_its_embedding_lacks(programs):
         tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         tokenizer.add_special_tokens({"pad_token": "[PAD]"})
         model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").cuda()
-        batch = tokenizer(["Hello", "A longer line of text"], padding=True, return_tensors="pt").to("cuda")
+        batch = tokenizer(["Hello", "A longer line"], padding=True, return_tensors="pt").to("cuda")
         loss = model(**batch, labels=batch["input_ids"]).loss  # CULPRIT
         print(loss.item())
         """,
@@ -127,8 +129,10 @@ def test_a_lightning_training_step(programs):
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters())
 
-        data = torch.utils.data.TensorDataset(torch.randn(8, 4), torch.tensor([0, 1, 2, 1, 3, 1, 0, 0]))
-        trainer = lightning.Trainer(accelerator="cuda", max_epochs=1, logger=False, enable_checkpointing=False)
+        data = torch.utils.data.TensorDataset(
+            torch.randn(8, 4), torch.tensor([0, 1, 2, 1, 3, 1, 0, 0]))
+        trainer = lightning.Trainer(
+            accelerator="cuda", max_epochs=1, logger=False, enable_checkpointing=False)
         trainer.fit(Net(), torch.utils.data.DataLoader(data, 2))
         """,
     )
@@ -150,4 +154,8 @@ def test_a_pyg_layer(programs):
         embed(SAGEConv(4, 2).cuda(), graph.cuda())
         """,
     )
-    assert (diagnosis["operator"], diagnosis["value"], replay["start"]) == ("index_select", 3, "frame")
+    assert (diagnosis["operator"], diagnosis["value"], replay["start"]) == (
+        "index_select",
+        3,
+        "frame",
+    )

@@ -26,9 +26,9 @@ def clean_environment(folder):
     run(sys.executable, "-m", "venv", folder)
     [packages] = folder.glob("lib/*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith(LEFT_OUT) and not (packages / entry.name).exists():
-            if "setuptools" not in entry.name and entry.suffix != ".pth":
-                (packages / entry.name).symlink_to(entry)
+        is_there = (packages / entry.name).exists() or entry.name.startswith("setuptools")
+        if not (entry.name.startswith(LEFT_OUT) or entry.suffix == ".pth" or is_there):
+            (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
 
 
@@ -64,6 +64,7 @@ def test_it_installs_runs_and_uninstalls_cleanly(programs, tmp_path, source):
     run(python, "-m", "pip", "uninstall", "--yes", "saferepr")
     whole = (
         "import importlib.metadata as m, importlib.util as u, pydevd;"
-        "print(all(f.locate().exists() for f in m.files('pydevd-pycharm')), u.find_spec('saferepr'))"
+        "print(all(f.locate().exists() for f in m.files('pydevd-pycharm')),"
+        " u.find_spec('saferepr'))"
     )
     assert run(python, "-c", whole) == "True None\n"

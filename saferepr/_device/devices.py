@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -28,7 +29,7 @@ def has_driver() -> bool:
 def _discover(starting: bool = False) -> None:
     if not (starting or torch.cuda.is_initialized()):
         return
-    kind = CudaDevice if has_driver() else DriverlessDevice
+    kind: Callable[[int], Device] = CudaDevice if has_driver() else DriverlessDevice
     # Cheap after the first call; asked only once CUDA has started, so that it starts nothing.
     for index in range(torch.cuda.device_count()):
         if (name := torch.device("cuda", index)) not in known:

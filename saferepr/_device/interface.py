@@ -46,7 +46,10 @@ class Lane(Protocol):
 class Device(Protocol):
     name: torch.device
     error: str | None  # what the device died of
-    marks_failure: str | None
+
+    @property
+    def marks_failure(self) -> str | None:
+        """Why marks do not work here."""
 
     def health(self, wait: float = 0.0) -> Health:
         """Launches nothing. Polls a busy device for up to `wait` seconds."""

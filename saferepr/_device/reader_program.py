@@ -85,7 +85,7 @@ def _end_with(parent: int) -> None:
 
 
 def _receive(channel: socket.socket) -> tuple[dict[str, Any], list[int]]:
-    line, descriptors = b"", []
+    line, descriptors = b"", list[int]()
     while not line.endswith(b"\n"):
         if sys.platform == "win32":
             more, passed = channel.recv(4096), []

@@ -149,7 +149,7 @@ class SimulatedDevice:
             return tensor
         memory = vars(tensor.untyped_storage())["host"]
         if self.frozen is not None:
-            memory = torch.UntypedStorage(memory.nbytes()).fill_(0)
+            memory = torch.zeros(memory.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, *geometry)
 
@@ -158,7 +158,7 @@ class SimulatedDevice:
             tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
         memory = host.untyped_storage()
         if self.frozen is not None:
-            memory.fill_(_LEFTOVER)
+            ctypes.memset(memory.data_ptr(), _LEFTOVER, memory.nbytes())
         storage = _torch.storage_at(memory.data_ptr(), self.name, memory.nbytes())
         storage.host = self._memory[memory.data_ptr()] = memory
         self._allocated_at[memory.data_ptr()] = now_us()

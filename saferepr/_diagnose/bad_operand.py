@@ -58,7 +58,9 @@ def diagnose_culprit(
     if call.backward:
         rows.append(("note", "this happened in backward: was a saved index changed after forward?"))
     if culprit.in_graph:
-        rows.append(("note", "it ran inside compiled code; a replay runs that eagerly, line by line"))
+        rows.append(
+            ("note", "it ran inside compiled code; a replay runs that eagerly, line by line")
+        )
     if prevented:
         rows.append(("note", "the operator was not launched, so the device still works"))
     elif surfaced and surfaced != user:

@@ -33,7 +33,7 @@ def _named(position: Position) -> dict[str, torch.Tensor]:
 
 
 def _operands(positions: list[Position], user: Position) -> dict[str, torch.Tensor]:
-    """Of the innermost expression that names both sides, by the user's names where there are any."""
+    """Of the innermost expression that names both sides, by the user's names if possible."""
     users = _named(user)
     names = {id(tensor): name for name, tensor in users.items()}
     for position in reversed(positions[positions.index(user) :]):

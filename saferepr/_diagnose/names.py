@@ -79,7 +79,7 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 def tensors_in(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """Each tensor or View under the named roots, once, by its shortest path."""
-    pending, seen = deque(roots), {}
+    pending, seen = deque(roots), dict[int, Any]()
     while pending and len(seen) < _MOST_OBJECTS:
         path, value = pending.popleft()
         if issubclass(type(value), _LEAVES) or id(value) in seen:

@@ -52,7 +52,7 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
                 ("note", "it happened in compiled code, a CUDA graph or another unwatched kernel")
             )
         rows.append(("help", _NEXT))
-    facts = {
+    facts: dict[str, object] = {
         "kind": "unknown",
         "device": str(device.name),
         "stack": [],

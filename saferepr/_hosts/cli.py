@@ -89,6 +89,8 @@ def main() -> int:
         return _tool(options)
     except SafereprError as error:
         say(f"saferepr: {error}")
+        if options.command == "replay" and "pydevd" in sys.modules:
+            os._exit(2)  # a debugger would stop on the SystemExit
         return 2
 
 

@@ -18,6 +18,7 @@ from saferepr import _saferepr_untraced
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
 from saferepr._hosts import installation
+from saferepr._hosts.settings import current
 from saferepr._places import PACKAGE
 from saferepr._saferepr_untraced import after_import, untraced
 from saferepr._text import say
@@ -82,7 +83,7 @@ def _start() -> None:
         files.DONT_TRACE[os.path.basename(path)] = files.PYDEV_FILE
     _saferepr_untraced.debugging = True
     cuda = sys.modules.get("torch.cuda")
-    started_late = bool(cuda and cuda.is_initialized()) and not installation.current.mode
+    started_late = bool(cuda and cuda.is_initialized()) and not current.mode
     after_import("torch", _add_providers)
     try:
         installation.install(None, None, None, asked=False)
@@ -96,6 +97,7 @@ def _add_providers(torch: object) -> None:
         from _pydevd_bundle import pydevd_vars, pydevd_xml
 
         from saferepr._hosts import variables_view
+        from saferepr._render.children import Text
 
         handler = pydevd_xml._TYPE_RESOLVE_HANDLER
         if not handler._initialized:
@@ -105,7 +107,7 @@ def _add_providers(torch: object) -> None:
         handler._resolve_providers.insert(0, variables_view.Children())
         handler._type_to_str_provider_cache.clear()
         handler._type_to_resolver_cache.clear()
-        handler._type_to_resolver_cache[variables_view.Text] = None  # it has no children
+        handler._type_to_resolver_cache[Text] = None  # it has no children
         converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
         if "Tensor" in converters:  # PyCharm's View as Array
             converters["Tensor"] = converters["Parameter"] = variables_view.on_cpu(
@@ -124,7 +126,7 @@ def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
     with ExitStack() as undo:
         _stopped_on[thread] = error or outer
         undo.callback(_stopped_on.__setitem__, thread, outer)
-        if "torch" in sys.modules and installation.current.mode:
+        if "torch" in sys.modules and current.mode:
             if not hasattr(builtins, "saferepr"):  # so that the console needs no import
                 vars(builtins)["saferepr"] = saferepr
                 undo.callback(vars(builtins).pop, "saferepr", None)

@@ -18,6 +18,7 @@ from typing import Any
 from saferepr._diagnose.diagnosis import headline_of
 from saferepr._errors import SafereprError
 from saferepr._hosts import api, debugger, installation
+from saferepr._hosts.settings import current
 from saferepr._places import PACKAGE
 from saferepr._replay import result
 from saferepr._text import one_line
@@ -50,15 +51,15 @@ def page(number: int) -> str:
 
 def _start(mode: str | None = None) -> dict[str, Any]:
     """Bring saferepr into a session that began without it. Harmless if it is there already."""
-    if mode and not (installation.current.asked or installation.is_forked):
+    if mode and not (current.asked or installation.is_forked):
         installation.install(mode, None, None, asked=False)
     debugger.start_in_running_debugger()
-    return {"mode": installation.current.mode, "late": debugger.started_late}
+    return {"mode": current.mode, "late": debugger.started_late}
 
 
 def _status() -> dict[str, Any]:
     """`files` maps the program's paths to the editor's, which differ in a remote session."""
-    diagnosis = api.diagnose(None, _BUSY_SECONDS) if installation.current.mode else None
+    diagnosis = api.diagnose(None, _BUSY_SECONDS) if current.mode else None
     found = diagnosis.to_dict() if diagnosis else {}
     places = [*found.get("stack", ()), *map(found.get, ("user", "after", "before", "surfaced"))]
     return {
@@ -93,7 +94,7 @@ def _cancel(replay: int) -> dict[str, Any]:
 
 
 def _save() -> dict[str, Any]:
-    """A fault file for a second session, with the command that replays it. The editor removes it."""
+    """A fault file for a second session, and what replays it. The editor removes the file."""
     descriptor, path = tempfile.mkstemp(".fault", "saferepr-")
     os.close(descriptor)
     try:

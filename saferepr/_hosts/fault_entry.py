@@ -42,7 +42,8 @@ def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitSta
     user = diagnosis.to_dict()["user"]
     where = f" ({Location(**user).short})" if user else ""
     entry = Node(headline_of(diagnosis) + where, functools.partial(_facts, diagnosis))
-    positions = of_frame(frame).positions + of_traceback(error and error.__traceback__).positions
+    traceback = error.__traceback__ if error else None
+    positions = of_frame(frame).positions + of_traceback(traceback).positions
     for shown in {frame, *(at.frame for at in positions if at.owner is not Owner.TORCH)}:
         shown.f_locals[NAME] = entry
         undo.callback(_remove, shown)

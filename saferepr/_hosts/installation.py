@@ -42,11 +42,9 @@ class Installed:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with contained():
-            if self._previous.mode is None and (
-                wiring := sys.modules.get("saferepr._hosts.wiring")
-            ):
-                if wiring.must_stay_on(error):
-                    return
+            wiring = sys.modules.get("saferepr._hosts.wiring")
+            if self._previous.mode is None and wiring and wiring.must_stay_on(error):
+                return
         _apply(self._previous)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The replay's own process: hides CUDA, searches, hands over the result, and stops for a debugger."""
+"""The replay's own process: searches, hands over the result, and stops for a debugger."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`saferepr show`: a fault file's report and variables. Runs none of its code and needs no torch."""
+"""`saferepr show`: a fault file's report and variables. Runs no code and needs no torch."""
 
 from __future__ import annotations
 

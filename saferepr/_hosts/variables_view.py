@@ -45,7 +45,7 @@ class Children:
     def get_contents_debug_adapter_protocol(
         self, value: torch.Tensor | Node, fmt: object = None
     ) -> list[tuple[str, Any, str | None]]:
-        """As `get_dictionary`, but in order, and with what to add to an expression to reach each."""
+        """As `get_dictionary`, but in order, and with the suffix that reaches each."""
         children = self.get_dictionary(value).items()
         real = ("shape", "dtype", "device", "grad", "grad_fn", "requires_grad")
         return [(name, child, f".{name}" if name in real else None) for name, child in children]

@@ -79,7 +79,7 @@ def watch_operators(guarded: bool) -> None:
 
 
 def must_stay_on(error: BaseException | None) -> bool:
-    """At the end of a `with`: a dead device still needs the safe display, and an error its report."""
+    """After a `with`, a dead device still needs the safe display, and an error its report."""
     if error and finder.diagnose(error, wait=0):
         exit_hooks.expect(error)
     return bool(devices.dead())

@@ -76,7 +76,7 @@ class Requirement:
         bad = self.bad(values)
         if not (count := int(bad.count_nonzero())):
             return None
-        first, position = int(bad.flatten().byte().argmax()), []
+        first, position = int(bad.flatten().byte().argmax()), list[int]()
         for size in reversed(bad.shape):
             first, index = divmod(first, size)
             position.insert(0, index)

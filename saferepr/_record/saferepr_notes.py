@@ -103,7 +103,7 @@ def note_all(values: Iterable[Any], in_use: dict[int, int], depth: int = 0) -> l
             notes.append(ref(value))
         elif kind == _SEQUENCE and len(value) <= _MOST_ITEMS[depth]:
             notes.append([type(value), None, note_all(value, in_use, depth + 1)])
-        elif kind == _DICT or kind == _USER_DICT:
+        elif kind in (_DICT, _USER_DICT):
             notes.append(_note_mapping(value, kind, in_use, depth))
         else:
             notes.append(UNBOUND if value is UNBOUND else UNKNOWN)

@@ -100,7 +100,8 @@ def note_stack(frame: FrameType | None, in_use: dict[int, int], hold: bool = Fal
         if (role := plan[0]) == _STOP:
             break
         if role != _SKIP:
-            is_known = type(callers := frame.f_trace) is _Callers and not hold
+            callers: Any = frame.f_trace
+            is_known = type(callers) is _Callers and not hold
             if not (is_known and role == _MODULE_CALL):  # a module's call keeps its own note too
                 met.append((frame, plan))
                 calls += role == _MODULE_CALL

@@ -158,7 +158,7 @@ def _enter(
 
 
 def _keep_operands(values: Any, notes: Any, place: int | str, spans: list[Span]) -> None:
-    """Copy a checked operand that is on the CPU; add one on the device to the `spans` to witness."""
+    """Copy a checked operand that is on the CPU; add one on the device to `spans` to witness."""
     note = notes[place]
     if type(note) is list:
         for inner in range(len(note[2])):

@@ -20,7 +20,7 @@ from saferepr._text import one_line
 _MOST_ITEMS = 10
 _DEEPEST = 6
 _LONGEST = 2000
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 

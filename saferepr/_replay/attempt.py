@@ -171,8 +171,9 @@ class Attempt:
                 self.inspector.inputs.add(key_of(tensor))
         self._tensors = tensors  # kept alive, so that no other tensor takes their keys
         for path, tensor in dense:
-            if (facts := facts_of.get(place(tensor))) is None:
+            if place(tensor) not in facts_of:
                 continue
+            facts = facts_of[place(tensor)]
             self.inputs[path] = facts["source"]
             if facts["region"] is None:
                 self.stand_ins.append(path)

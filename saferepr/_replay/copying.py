@@ -1,4 +1,4 @@
-"""Copies objects by pickling, which finds tensors wherever they hide, and leaves the tensors out."""
+"""Copies objects by pickling, which finds tensors wherever they hide, and leaves those out."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ def typed(tensor: torch.Tensor, cls: Any, requires_grad: bool) -> torch.Tensor:
     """`tensor` as an instance of its original class."""
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    instance: torch.Tensor = torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    return instance
 
 
 class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]

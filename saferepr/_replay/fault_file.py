@@ -112,7 +112,8 @@ class FaultFile:
             raise self.refusal("is not a saferepr fault file: its manifest has no format number")
         if version > FORMAT:
             raise self.refusal(
-                f"has format {version}; this saferepr reads up to {FORMAT}. Upgrade saferepr to open it."
+                f"has format {version}; this saferepr reads up to {FORMAT}. "
+                "Upgrade saferepr to open it."
             )
         for key, shape in _MANIFEST.items():
             if not _fits(manifest, {key: shape}):

@@ -72,4 +72,4 @@ def _stand_in(dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype)
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     flat = torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, **private), dtype=dtype)
-    return torch.empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, shape)
+    return flat.view(shape).detach()

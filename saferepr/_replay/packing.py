@@ -69,7 +69,7 @@ class _BoundedFile(io.BytesIO):
 
 class _Packer(TensorPickler):
     def reduce_other(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if value is UNKNOWN or value is GONE:
             return Placeholder, ("an object that was gone by the time the error surfaced",)
         if cls is Placeholder:

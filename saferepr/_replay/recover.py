@@ -88,9 +88,10 @@ def recover(value: Any, strict: bool) -> Any:
                 return None
             return copying.typed(copy, cls, entry.tensor.is_leaf and entry.view.requires_grad)
 
-        providers = {"tensor_at": tensor_at, "object_at": copier.shared.__getitem__}
         try:
-            return copying.TensorUnpickler(file.getvalue(), **providers).load()
+            return copying.TensorUnpickler(
+                file.getvalue(), tensor_at=tensor_at, object_at=copier.shared.__getitem__
+            ).load()
         except Exception as error:  # the object's own __setstate__, perhaps meeting a None
             cause = one_line(f"{type(error).__name__}: {error}")
             raise SafereprError(

@@ -81,7 +81,7 @@ class Replay:
         atexit.register(self._close)
 
     def wait(self, timeout: float | None = None) -> Replay:
-        """Wait for the outcome. An interrupt, or running out of `timeout` seconds, ends the replay."""
+        """Wait for the outcome. An interrupt ends the replay, and so do `timeout` seconds."""
         waited = 0.0
         try:
             while self._poll() is None:

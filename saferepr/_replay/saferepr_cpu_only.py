@@ -129,7 +129,7 @@ def make_cuda_mean_cpu() -> None:
     vars(torch.cuda).update({name: _answering(answer) for name, answer in answers.items()})
     vars(torch.cuda).update({f"{t}Tensor": getattr(torch, f"{t}Tensor") for t in _TYPES})
     for cls in (torch.cuda.Stream, torch.cuda.Event):
-        cls.__new__ = _Idle  # type: ignore[method-assign, assignment]
+        cls.__new__ = _Idle  # type: ignore[method-assign]
     set_default_device = torch.set_default_device
     torch.set_default_device = lambda device: set_default_device(
         None if _is_cuda(device) else device

@@ -147,7 +147,7 @@ def _redirect_opening(scratch: Scratch) -> None:
             path = untraced(scratch.for_reading, path)
         return os_open(path, flags, *args, **kwargs)
 
-    builtins.open = io.open = open_file  # type: ignore[assignment]
+    builtins.open = io.open = open_file
     os.open = open_descriptor
 
 

@@ -10,6 +10,7 @@ import torch
 
 from saferepr._diagnose.source_code import source_of
 from saferepr._diagnose.target import of_traceback
+from saferepr._places import short_path
 from saferepr._replay import environment
 from saferepr._replay.attempt import Attempt
 from saferepr._replay.fault_file import OPTIONS, FaultFile
@@ -19,7 +20,6 @@ from saferepr._replay.saferepr_confinement import Confinement
 from saferepr._replay.saferepr_cpu_only import make_cuda_mean_cpu
 from saferepr._replay.saferepr_inspector import InputChanged
 from saferepr._replay.verdict import result_of, summary_of, title_of
-from saferepr._places import short_path
 from saferepr._text import listed
 
 _BEST_FIRST = ("reproduced", "passed", "other-error", "unsupported")

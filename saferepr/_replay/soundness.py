@@ -19,13 +19,60 @@ from saferepr._replay.environment import is_plain
 from saferepr._replay.outline import SCOPES, Step, own_nodes
 
 _CHANGING_METHODS = frozenset(
-    "append appendleft extend insert pop popleft popitem remove clear update setdefault sort "
-    "reverse discard step load_state_dict __next__ __setitem__ send".split()
+    [
+        "append",
+        "appendleft",
+        "extend",
+        "insert",
+        "pop",
+        "popleft",
+        "popitem",
+        "remove",
+        "clear",
+        "update",
+        "setdefault",
+        "sort",
+        "reverse",
+        "discard",
+        "step",
+        "load_state_dict",
+        "__next__",
+        "__setitem__",
+        "send",
+    ]
 )
 _CHANGING_FUNCTIONS = ("next", "setattr", "delattr", "shuffle")
 _MAY_ALIAS = frozenset(
-    "to cuda cpu long int float half type type_as view view_as reshape flatten contiguous detach "
-    "squeeze unsqueeze transpose permute t expand narrow select chunk split unbind get as_tensor".split()
+    [
+        "to",
+        "cuda",
+        "cpu",
+        "long",
+        "int",
+        "float",
+        "half",
+        "type",
+        "type_as",
+        "view",
+        "view_as",
+        "reshape",
+        "flatten",
+        "contiguous",
+        "detach",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "t",
+        "expand",
+        "narrow",
+        "select",
+        "chunk",
+        "split",
+        "unbind",
+        "get",
+        "as_tensor",
+    ]
 )
 _RANDOM = re.compile(
     r"rand(n|int|perm|om|range)?(_like)?|normal|bernoulli|multinomial|r?sample|choice"

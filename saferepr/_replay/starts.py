@@ -56,11 +56,11 @@ def plan_starts(target: Target, culprit: Culprit | None) -> Plan:
         for candidate in _noted_frames(target, call) if call else _live_frames(target):
             if len(plan.starts) < _MOST_FRAMES:
                 plan.add(str(candidate.scope.location), functools.partial(prepare_frame, candidate))
-        for module_call in module_calls_of(call) if call else ():
-            prepare = functools.partial(_prepare_call, call, module_call)
-            plan.add(f"the call of {type(module_call.module).__name__}", prepare)
-    if call and culprit:
-        plan.starts.append(_operator_start(culprit, plan.table))
+        if culprit:
+            for module_call in module_calls_of(culprit.call):
+                prepare = functools.partial(_prepare_call, culprit.call, module_call)
+                plan.add(f"the call of {type(module_call.module).__name__}", prepare)
+            plan.starts.append(_operator_start(culprit, plan.table))
     for start in plan.starts:
         start["modes"] = _modes(call)
     return plan
@@ -115,7 +115,7 @@ def _live_frames(target: Target) -> Iterator[Candidate]:
 
 
 def _noted_frames(target: Target, call: Call) -> Iterator[Candidate]:
-    """The selected frame or the nearest caller that holds the culprit; then inward, then outward."""
+    """The selected frame or the nearest caller that holds the culprit; then inward and outward."""
     live = {id(at.frame.f_code): at for at in target.positions}
     scopes = [scope for scope in scopes_of(call) if not scope.location.in_graph]
     # Replaying a call into a library's training loop would train all over again.

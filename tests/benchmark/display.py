@@ -60,7 +60,8 @@ def main():
     print(f"| The first dead tensor, which starts the reader | {first * 1e3:.0f} ms |")
     print(f"| 200 dead tensors after that | {listing * 1e3:.0f} ms |")
     print(f"| `recover` of 1 GiB | {RESCUED_BYTES / rescue / 1e9:.1f} GB/s |")
-    print(f"| Its peak memory, against the result | {(resident('VmHWM') - before) / RESCUED_BYTES:.2f} |")
+    growth = (resident("VmHWM") - before) / RESCUED_BYTES
+    print(f"| Its peak memory, against the result | {growth:.2f} |")
     print(f"| `import saferepr` | {import_seconds() * 1e3:.1f} ms |")
     saferepr.uninstall()
 

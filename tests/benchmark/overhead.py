@@ -1,6 +1,6 @@
 """Step time against stock. Each mode has a process of its own, and they take turns.
 
-    python overhead.py [--rounds N] [WORD...]     # only the workloads whose names hold a word
+python overhead.py [--rounds N] [WORD...]     # only the workloads whose names hold a word
 """
 
 import argparse
@@ -44,7 +44,10 @@ def serve(mode):
 
 
 def start(mode):
-    env = {"CUDA_LAUNCH_BLOCKING": str(int(mode == "launch blocking")), "TRANSFORMERS_VERBOSITY": "error"}
+    env = {
+        "CUDA_LAUNCH_BLOCKING": str(int(mode == "launch blocking")),
+        "TRANSFORMERS_VERBOSITY": "error",
+    }
     env |= {"OMP_NUM_THREADS": "1"} if ON_RIG else {}
     command = [sys.executable, __file__, "--serve", mode]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

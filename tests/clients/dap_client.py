@@ -32,6 +32,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 LOOPBACK = "127.0.0.1"
@@ -86,11 +87,22 @@ class DapSession:
         self._thread = threading.Thread(target=self._read_forever, daemon=True)
         self._thread.start()
         try:
-            self.request("initialize", adapterID="debugpy", clientID="vscode", pathFormat="path",
-                         linesStartAt1=True, columnsStartAt1=True, supportsVariableType=True)
+            self.request(
+                "initialize",
+                adapterID="debugpy",
+                clientID="vscode",
+                pathFormat="path",
+                linesStartAt1=True,
+                columnsStartAt1=True,
+                supportsVariableType=True,
+            )
             self._start_seq = self.send(start_command, **config)  # answered after run()
-            first = self._take("the initialized event", lambda m: m.get("event") == "initialized"
-                               or m.get("request_seq") == self._start_seq)
+            first = self._take(
+                "the initialized event",
+                lambda m: (
+                    m.get("event") == "initialized" or m.get("request_seq") == self._start_seq
+                ),
+            )
             if first["type"] == "response":
                 raise DebuggerError(first.get("message", "could not start"))
         except BaseException:
@@ -156,8 +168,11 @@ class DapSession:
 
     def set_breakpoints(self, file, lines):
         """Replace the breakpoints in one file."""
-        self.request("setBreakpoints", source={"path": os.path.abspath(file)},
-                     breakpoints=[{"line": line} for line in lines])
+        self.request(
+            "setBreakpoints",
+            source={"path": os.path.abspath(file)},
+            breakpoints=[{"line": line} for line in lines],
+        )
 
     def set_exception_filters(self, filters):
         self.request("setExceptionBreakpoints", filters=list(filters))
@@ -193,8 +208,10 @@ class DapSession:
     def stack(self, stop):
         """The stopped thread's frames, innermost first."""
         frames = self.request("stackTrace", threadId=stop.thread)["stackFrames"]
-        return [Frame(stop.thread, f["id"], f["name"], f.get("source", {}).get("path", ""),
-                      f["line"]) for f in frames]
+        return [
+            Frame(stop.thread, f["id"], f["name"], f.get("source", {}).get("path", ""), f["line"])
+            for f in frames
+        ]
 
     def scopes(self, frame):
         scopes = self.request("scopes", frameId=frame.id)["scopes"]
@@ -211,14 +228,19 @@ class DapSession:
     def evaluate(self, frame, expression, context="watch"):
         """context is "watch", "hover", "repl" or "clipboard"."""
         try:
-            body = self.request("evaluate", frameId=frame.id, expression=expression,
-                                context=context)
+            body = self.request(
+                "evaluate", frameId=frame.id, expression=expression, context=context
+            )
         except DebuggerError as error:
             if len(error.args) == 1:  # no response at all
                 raise
             text, message = error.args
-            return Variable(expression, text or message.get("body", {}).get("result", ""),
-                            error=True, raw=message)
+            return Variable(
+                expression,
+                text or message.get("body", {}).get("result", ""),
+                error=True,
+                raw=message,
+            )
         return _variable(expression, body["result"], body)
 
     def exception_info(self, stop):
@@ -229,14 +251,10 @@ class DapSession:
     def close(self):
         for child in self._children:
             child.close()
-        try:
+        with suppress(DebuggerError, OSError, ValueError):  # already gone
             self.response(self.send("disconnect", terminateDebuggee=True), timeout=5)
-        except (DebuggerError, OSError, ValueError):
-            pass  # already gone
-        try:
+        with suppress(OSError):
             self._writer.close()
-        except OSError:
-            pass
 
     def __enter__(self):
         return self
@@ -248,24 +266,44 @@ class DapSession:
 class DapClient(DapSession):
     """Starts a debugpy adapter and launches `script` under it. Nothing runs until run()."""
 
-    def __init__(self, python, script, args=(), *, env=None, cwd=None, debugger_path=None,
-                 timeout=60, **launch_config):
+    def __init__(
+        self,
+        python,
+        script,
+        args=(),
+        *,
+        env=None,
+        cwd=None,
+        debugger_path=None,
+        timeout=60,
+        **launch_config,
+    ):
         python, script = os.fspath(python), os.path.abspath(script)
         if os.path.dirname(python):
             python = os.path.abspath(python)
         adapter = ["-m", "debugpy.adapter"]
         if debugger_path:
             adapter = [os.path.join(os.path.abspath(debugger_path), "debugpy", "adapter")]
-        config = {"type": "debugpy", "request": "launch", "name": "check", "python": python,
-                  "program": script, "args": list(args), "env": dict(env or {}),
-                  "cwd": os.path.abspath(cwd or os.path.dirname(script)),
-                  "console": "internalConsole", **launch_config}
+        config = {
+            "type": "debugpy",
+            "request": "launch",
+            "name": "check",
+            "python": python,
+            "program": script,
+            "args": list(args),
+            "env": dict(env or {}),
+            "cwd": os.path.abspath(cwd or os.path.dirname(script)),
+            "console": "internalConsole",
+            **launch_config,
+        }
         with tempfile.TemporaryFile() as log:  # the adapter is noisy at shutdown
-            self._adapter = subprocess.Popen([python, *adapter], stdin=subprocess.PIPE,
-                                             stdout=subprocess.PIPE, stderr=log)
+            self._adapter = subprocess.Popen(
+                [python, *adapter], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
             try:
-                super().__init__(self._adapter.stdout, self._adapter.stdin, "launch", config,
-                                 timeout)
+                super().__init__(
+                    self._adapter.stdout, self._adapter.stdin, "launch", config, timeout
+                )
             except (DebuggerError, OSError) as error:
                 log.seek(0)
                 detail = log.read().decode(errors="replace")

@@ -32,6 +32,7 @@ import os
 import socket
 import subprocess
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -44,8 +45,15 @@ WRITE_TO_CONSOLE, CONSOLE_EXEC, ADD_EXCEPTION_BREAK, REMOVE_EXCEPTION_BREAK = 11
 GET_ARRAY, SHOW_RETURN_VALUES, PROCESS_CREATED, LOAD_FULL_VALUE = 143, 146, 149, 151
 PROCESS_CREATED_RECEIVED, SET_TYPE_RENDERERS, TABLE_EXEC, VERSION, ERROR = 159, 190, 211, 501, 901
 
-STOP_REASONS = {"105": "pause", "107": "step", "108": "step", "109": "step",
-                "111": "breakpoint", "122": "exception", "137": "exception"}
+STOP_REASONS = {
+    "105": "pause",
+    "107": "step",
+    "108": "step",
+    "109": "step",
+    "111": "breakpoint",
+    "122": "exception",
+    "137": "exception",
+}
 SCOPE_GROUPS = {"Locals": 0, "Special Variables": 1, "Return Values": 2}
 ASYNC_PLACEHOLDER = "__pydevd_value_async"
 
@@ -90,9 +98,18 @@ def _parse_variables(xml, frame, parent_path):
     xml = xml.replace('"typeRendererId=', '" typeRendererId=')  # pydevd omits this space
     for element in ElementTree.fromstring(xml).iter("var"):
         raw = {key: unquote(value) for key, value in element.attrib.items()}
-        variables.append(Variable(raw["name"], raw.get("value", ""), raw.get("type", ""),
-                                  "isContainer" in raw, "isErrorOnEval" in raw, raw, frame,
-                                  (*parent_path, raw["name"])))
+        variables.append(
+            Variable(
+                raw["name"],
+                raw.get("value", ""),
+                raw.get("type", ""),
+                "isContainer" in raw,
+                "isErrorOnEval" in raw,
+                raw,
+                frame,
+                (*parent_path, raw["name"]),
+            )
+        )
     return variables
 
 
@@ -184,9 +201,15 @@ class PydevdSession:
             raise ValueError(f"PyCharm has no such exception filter: {sorted(unknown)}")
         self.send(REMOVE_EXCEPTION_BREAK, f"python-{exception}")
         if filters:
-            self.send(ADD_EXCEPTION_BREAK, f"python-{exception}", "None", "None",
-                      2 if "raised" in filters else 0, int("uncaught" in filters),
-                      int(ignore_libraries))
+            self.send(
+                ADD_EXCEPTION_BREAK,
+                f"python-{exception}",
+                "None",
+                "None",
+                2 if "raised" in filters else 0,
+                int("uncaught" in filters),
+                int(ignore_libraries),
+            )
 
     def show_return_values(self, show=True):
         self.send(SHOW_RETURN_VALUES, "CMD_SHOW_RETURN_VALUES", int(show))
@@ -199,8 +222,16 @@ class PydevdSession:
         _, _, text = self._take("a stop", lambda m: m[0] == THREAD_SUSPEND, timeout)
         element = ElementTree.fromstring(text).find("thread")
         thread, reason = element.get("id"), element.get("stop_reason")
-        frames = [Frame(thread, f.get("id"), unquote(f.get("name")), unquote(f.get("file")),
-                        int(f.get("line"))) for f in element.iter("frame")]
+        frames = [
+            Frame(
+                thread,
+                f.get("id"),
+                unquote(f.get("name")),
+                unquote(f.get("file")),
+                int(f.get("line")),
+            )
+            for f in element.iter("frame")
+        ]
         return Stop(thread, STOP_REASONS.get(reason, reason), dict(element.attrib), frames)
 
     def resume(self, stop):
@@ -236,8 +267,9 @@ class PydevdSession:
             # The debugger skips the field that follows the scope.
             xml = self.request(GET_VARIABLE, frame.thread, frame.id, scope, 0, *names)
         else:
-            xml = self.request(GET_FRAME, frame.thread, frame.id, "FRAME",
-                               SCOPE_GROUPS[parent.name])
+            xml = self.request(
+                GET_FRAME, frame.thread, frame.id, "FRAME", SCOPE_GROUPS[parent.name]
+            )
         children = _parse_variables(xml, frame, parent.path or ("FRAME",))
         for child in children:
             if child.value == ASYNC_PLACEHOLDER and "isRetVal" not in child.raw:
@@ -256,8 +288,7 @@ class PydevdSession:
         where = (frame.thread, frame.id, "FRAME", expression)
         if context == "repl":
             result, *rest = _parse_variables(self.request(CONSOLE_EXEC, *where), frame, ())
-            return Variable(expression, error=any(v.value == "True" for v in rest),
-                            raw=result.raw)
+            return Variable(expression, error=any(v.value == "True" for v in rest), raw=result.raw)
         xml = self.request(EVALUATE, *where, int(context != "clipboard"))
         return _parse_variables(xml, frame, ("EXPRESSION",))[0]
 
@@ -267,10 +298,8 @@ class PydevdSession:
         for child in self._children:
             child.close()
         if self._socket:
-            try:
+            with suppress(OSError):  # already gone
                 self._socket.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass  # already gone
             self._socket.close()
 
     def __enter__(self):
@@ -283,8 +312,9 @@ class PydevdSession:
 class PydevdClient(PydevdSession):
     """Launches `script` under pydevd as PyCharm does. Nothing runs until run()."""
 
-    def __init__(self, python, script, args=(), *, env=None, cwd=None, debugger_path=None,
-                 timeout=60):
+    def __init__(
+        self, python, script, args=(), *, env=None, cwd=None, debugger_path=None, timeout=60
+    ):
         super().__init__(socket.create_server((LOOPBACK, 0)), timeout)
         python, script = os.fspath(python), os.path.abspath(script)
         if os.path.dirname(python):
@@ -295,10 +325,26 @@ class PydevdClient(PydevdSession):
             pydevd = [os.path.join(os.path.abspath(debugger_path), "pydevd.py")]
         port = self._listener.getsockname()[1]
         self._process = subprocess.Popen(
-            [python, *pydevd, "--multiprocess", "--client", LOOPBACK, "--port", str(port),
-             "--file", script, *args],
-            env=env, cwd=cwd or os.path.dirname(script), stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace")
+            [
+                python,
+                *pydevd,
+                "--multiprocess",
+                "--client",
+                LOOPBACK,
+                "--port",
+                str(port),
+                "--file",
+                script,
+                *args,
+            ],
+            env=env,
+            cwd=cwd or os.path.dirname(script),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
         self._pump = threading.Thread(target=self._collect_output, daemon=True)
         self._pump.start()
         try:

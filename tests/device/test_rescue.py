@@ -14,7 +14,11 @@ pytestmark = pytest.mark.cuda
 
 def children():
     tasks = os.listdir("/proc/self/task")
-    return [int(pid) for task in tasks for pid in open(f"/proc/self/task/{task}/children").read().split()]
+    return [
+        int(pid)
+        for task in tasks
+        for pid in open(f"/proc/self/task/{task}/children").read().split()
+    ]
 
 
 def is_running(pid):
@@ -96,7 +100,9 @@ def test_a_user_who_records_memory_history_finds_only_their_own(first):
     torch.cuda.memory._record_memory_history(max_entries=1000)
     saferepr.install()
     before = torch.ones(5, device="cuda")
-    [entry] = [e for e in torch.cuda.memory._snapshot()["device_traces"][0] if e["action"] == "alloc"]
+    [entry] = [
+        e for e in torch.cuda.memory._snapshot()["device_traces"][0] if e["action"] == "alloc"
+    ]
     assert entry["addr"] == before.data_ptr() and entry["frames"]
     fault()
     after = before * 2
@@ -183,7 +189,7 @@ def test_no_reader_outlives_a_parent_that_is_killed(programs):
         import os
         x = torch.tensor([5]).cuda()
         x[x]
-        print(saferepr.source(x), open(f"/proc/self/task/{os.getpid()}/children").read(), flush=True)
+        print(saferepr.source(x), open("/proc/thread-self/children").read(), flush=True)
         os.kill(os.getpid(), 9)
     """)
     source, reader = programs.run(script).out.split()

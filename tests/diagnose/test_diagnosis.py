@@ -10,8 +10,23 @@ import saferepr
 
 pytestmark = pytest.mark.cuda
 
-KEYS = """kind device operator stack user surfaced module operand value position count allowed
-after before hint""".split()
+KEYS = [
+    "kind",
+    "device",
+    "operator",
+    "stack",
+    "user",
+    "surfaced",
+    "module",
+    "operand",
+    "value",
+    "position",
+    "count",
+    "allowed",
+    "after",
+    "before",
+    "hint",
+]
 
 
 class Model(nn.Module):
@@ -38,8 +53,17 @@ def test_the_dictionary_has_every_key_and_is_json():
     model(cuda([[1, 12], [11, 3]]))
     found = saferepr.diagnose(surface()).to_dict()
     assert list(found) == KEYS and json.loads(json.dumps(found)) == found
-    assert (found["operator"], found["module"], found["device"]) == ("embedding", "decoder.embed", "cuda:0")
-    assert [found[key] for key in ("operand", "value", "position", "count")] == ["indices", 12, [0, 1], 2]
+    assert (found["operator"], found["module"], found["device"]) == (
+        "embedding",
+        "decoder.embed",
+        "cuda:0",
+    )
+    assert [found[key] for key in ("operand", "value", "position", "count")] == [
+        "indices",
+        12,
+        [0, 1],
+        2,
+    ]
     assert found["user"] == found["stack"][-1] and found["user"]["function"] == "forward"
     assert found["surfaced"]["function"] == "surface"
 

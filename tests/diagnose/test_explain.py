@@ -13,7 +13,9 @@ LOG = "".join(
     "`t >= 0 && t < n_classes` failed.\n"
     for n in range(32)
 )
-LOG += "Traceback (most recent call last):\nRuntimeError: CUDA error: device-side assert triggered\n"
+LOG += (
+    "Traceback (most recent call last):\nRuntimeError: CUDA error: device-side assert triggered\n"
+)
 
 
 def explained(text, encoding="utf-8"):
@@ -55,7 +57,9 @@ PRINTED = {row.split(" | ")[3]: row.split(" | ")[0] for row in ROWS if row.count
 @pytest.mark.parametrize("printed", PRINTED)
 def test_every_assertion_that_a_gpu_printed_is_known(printed):
     file, _, condition = printed.partition(":")
-    text = explained(f"{PLACE}{file}:1: operator(): {THREAD.format(0)} `{condition.strip()}` failed.")
+    text = explained(
+        f"{PLACE}{file}:1: operator(): {THREAD.format(0)} `{condition.strip()}` failed."
+    )
     assert "  requires  " in text, text
 
 

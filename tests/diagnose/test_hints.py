@@ -24,10 +24,19 @@ HINTS = [
     (lambda: scores(4).gather(1, cuda([[4]])), "4 is one past the end"),
     (lambda: F.cross_entropy(scores(3), cuda([1, 2, 3])), "if they start at 1, subtract 1"),
     (lambda: F.cross_entropy(scores(3), cuda([0, 2, 3])), "needs at least 4 outputs"),
-    (lambda: F.cross_entropy(scores(3), cuda([0, 255, -100])), "255 usually marks labels to ignore"),
-    (lambda: F.cross_entropy(scores(3), cuda([0, 1, -100]), ignore_index=0), "but ignore_index is 0"),
+    (
+        lambda: F.cross_entropy(scores(3), cuda([0, 255, -100])),
+        "255 usually marks labels to ignore",
+    ),
+    (
+        lambda: F.cross_entropy(scores(3), cuda([0, 1, -100]), ignore_index=0),
+        "but ignore_index is 0",
+    ),
     (lambda: scores(4).gather(1, cuda([[-100]])), "-100 marks labels to ignore"),
-    (lambda: F.embedding(torch.arange(12).cuda(), scores(2, 8)), "these look like positions, up to 11"),
+    (
+        lambda: F.embedding(torch.arange(12).cuda(), scores(2, 8)),
+        "these look like positions, up to 11",
+    ),
     (lambda: scores(2, 4096)[rounded_ids()], "every index is a float16 number"),
     (lambda: scores(2)[cuda([math.nan]).long()], "what NaN or infinity becomes"),
     (lambda: torch.multinomial(cuda([math.nan, 1.0]), 1), "the NaN was made before this operator"),

@@ -21,7 +21,10 @@ def test_version_and_help(programs):
         (["run"], "run needs a script"),
         (["run", "missing.py"], "missing.py does not exist"),
         (["run", "--mode", "fast", "x.py"], "invalid choice: 'fast'"),
-        (["run", "--save", "no/folder/x.fault", "-m", "this"], "no/folder/x.fault cannot be written"),
+        (
+            ["run", "--save", "no/folder/x.fault", "-m", "this"],
+            "no/folder/x.fault cannot be written",
+        ),
         (["replay", "--json", "--pdb", "x"], "cannot be combined"),
         (["explain", "missing.log"], "missing.log cannot be read"),
         (["show", "."], "is a folder"),
@@ -70,14 +73,20 @@ def checks(output):
 @pytest.mark.cuda
 def test_the_doctor_proves_marks_rescue_and_replay(programs):
     done = programs.saferepr("doctor")
-    assert checks(done.out) == dict.fromkeys(["debuggers", "torch", "marks", "rescue", "replay"], "ok")
+    assert checks(done.out) == dict.fromkeys(
+        ["debuggers", "torch", "marks", "rescue", "replay"], "ok"
+    )
     assert done.status == 0 and f"{Path.home()}/" not in done.out and "driver for CUDA" in done.out
 
 
 @pytest.mark.rig
 def test_the_doctor_says_what_is_lost_without_ipc(programs):
     done = programs.saferepr("doctor", CUDARIG_IPC="0")
-    assert [checks(done.out)[name] for name in ("marks", "rescue", "replay")] == ["ok", "FAILED", "ok"]
+    assert [checks(done.out)[name] for name in ("marks", "rescue", "replay")] == [
+        "ok",
+        "FAILED",
+        "ok",
+    ]
     assert done.status == 1 and re.search("no IPC here.*\n +you lose: .*\n +what to do: ", done.out)
 
 

@@ -1,3 +1,5 @@
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -75,27 +77,32 @@ def test_view_as_array_shows_the_rescued_values(programs, debugger):
     script = programs.write(HOLDERS)
     with debug(debugger, script) as session:
         _, frame = run_to_uncaught(session, script)
-        array = session.request(GET_ARRAY, 0, 0, -1, -1, "%", frame.thread, frame.id, "FRAME", 0, "ids")
+        array = session.request(
+            GET_ARRAY, 0, 0, -1, -1, "%", frame.thread, frame.id, "FRAME", 0, "ids"
+        )
         assert 'value="12"' in array
         if debugger == "pycharm":
-            table = session.request(TABLE_EXEC, frame.thread, frame.id, "ids", "SLICE_CSV", 0, 3, "%s")
+            table = session.request(
+                TABLE_EXEC, frame.thread, frame.id, "ids", "SLICE_CSV", 0, 3, "%s"
+            )
             assert "12" in table and "Error" not in table
 
 
 @pytest.mark.parametrize("debugger", ["pycharm", "pycharm-2024.2"])
 def test_settrace_in_a_program_that_pycharm_did_not_start(programs, debugger):
-    import socket
-    import subprocess
-
     skip_if_too_old(debugger)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
         header = (
             f"import sys; sys.path.append({str(path_of(debugger))!r})\n"
             "import torch, pydevd_pycharm\nfrom torch import nn\n"
-            f"pydevd_pycharm.settrace('127.0.0.1', port={listener.getsockname()[1]}, suspend=False)\n"
+            f"pydevd_pycharm.settrace('127.0.0.1', port={port}, suspend=False)\n"
         )
         script = programs.write(HOLDERS, header=header)
-        with subprocess.Popen([sys.executable, script]) as process, PydevdSession(listener, 120) as session:
+        with (
+            subprocess.Popen([sys.executable, script]) as process,
+            PydevdSession(listener, 120) as session,
+        ):
             try:
                 session._accept(120)
                 assert session.request(VERSION, "1.1", "UNIX")
@@ -192,6 +199,8 @@ def test_a_program_without_torch_does_not_get_it(programs, debugger):
 
 
 def test_loading_a_debugger_without_using_it_starts_nothing(programs):
-    source = "import debugpy.server.api, torch; print(hasattr(torch.Tensor.__repr__, '__wrapped__'))"
+    source = (
+        "import debugpy.server.api, torch; print(hasattr(torch.Tensor.__repr__, '__wrapped__'))"
+    )
     done = programs.python("-c", source, PYTHONPATH=str(path_of("debugpy")))
     assert done.out == "False\n", done.err

@@ -19,7 +19,10 @@ HIDDEN = {
     "replaced": ("try: fault().item()\nexcept RuntimeError: raise ValueError('no') from None", 1),
     "sys.exit": ("try: fault().item()\nexcept RuntimeError: sys.exit(3)", 3),
     "never surfaced": ("fault()", 0),
-    "worker thread": ("(t := threading.Thread(target=lambda: fault().item())).start(); t.join()", 0),
+    "worker thread": (
+        "(t := threading.Thread(target=lambda: fault().item())).start(); t.join()",
+        0,
+    ),
     "thread, then main": (
         "(t := threading.Thread(target=lambda: fault().item())).start(); t.join(); x.tolist()",
         1,

@@ -1,4 +1,5 @@
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -48,14 +49,17 @@ def test_the_environment_sets_the_mode_where_none_is_given(monkeypatch, variable
 
 @pytest.mark.cuda
 def test_install_may_come_before_torch_is_imported(programs):
-    done = programs.python(programs.write(FAULT, header="import saferepr\nsaferepr.install()\nimport torch\n"))
+    done = programs.python(
+        programs.write(FAULT, header="import saferepr\nsaferepr.install()\nimport torch\n")
+    )
     assert done.err.index("AcceleratorError") < done.err.index("saferepr: index 5 is out of range")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["watch", "guard"])
 def test_an_error_that_leaves_a_with_block_is_still_reported(programs, mode):
-    source = f"saferepr.uninstall()\nwith saferepr.install('{mode}'):\n x = torch.tensor([5]).cuda()\n x[x].item()"
+    source = f"saferepr.uninstall()\nwith saferepr.install('{mode}'):\n"
+    source += textwrap.indent(FAULT, "    ")
     assert programs.run(programs.write(source)).err.count("saferepr: index 5") == 1
 
 

@@ -20,7 +20,9 @@ def run_cells(*sources):
 
 
 def text(outputs):
-    plain = [o.get("text") or o.get("data", {}).get("text/plain") or o.get("ename") for o in outputs]
+    plain = [
+        o.get("text") or o.get("data", {}).get("text/plain") or o.get("ename") for o in outputs
+    ]
     return "".join(plain)
 
 
@@ -48,7 +50,9 @@ def test_an_error_that_surfaces_cells_later_is_traced_to_its_cell():
     )
     assert text(guilty) == ""
     assert "cell In[3], line 2 in look\n    return x[ids]" in text(surfaced)
-    assert "called from cell In[4], line 1" in text(surfaced) and "later, at cell In[6]" in text(surfaced)
+    assert "called from cell In[4], line 1" in text(surfaced) and "later, at cell In[6]" in text(
+        surfaced
+    )
     assert "only a restart" in text(surfaced) and "saferepr.recover(" in text(surfaced)
     assert text(again) == "AcceleratorError"
     assert "= [1.0, 1.0, 1.0]" in text(shown) and "never computed" in text(shown)

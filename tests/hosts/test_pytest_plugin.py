@@ -14,7 +14,9 @@ def test_after():
 def run(programs, *flags, source=TESTS, **header):
     script = programs.write(source, "test_model.py", **header)
     plugins = ["-p", "saferepr._hosts.pytest_plugin"]
-    return programs.python("-m", "pytest", *plugins, *flags, script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    return programs.python(
+        "-m", "pytest", *plugins, *flags, script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
 
 
 @pytest.mark.cuda

@@ -42,7 +42,9 @@ def test_breakpoints_and_stepping_work_on_the_way_to_the_culprit(debugger):
 
 
 @pytest.mark.parametrize("debugger", BOTH)
-def test_at_a_healthy_breakpoint_the_child_stops_at_the_selected_line_and_can_step(programs, debugger):
+def test_at_a_healthy_breakpoint_the_child_stops_at_the_selected_line_and_can_step(
+    programs, debugger
+):
     script = programs.write("""
         def scale(x):
             doubled = x * 2
@@ -59,7 +61,9 @@ def test_at_a_healthy_breakpoint_the_child_stops_at_the_selected_line_and_can_st
         assert frame.line == line
         assert child.locals(frame)["doubled"].value == "Tensor[3] float32 cpu = [0.0, 2.0, 4.0]"
         child.step_over(stop)
-        assert child.locals(wait_in(child, script)[1])["total"].value == "Tensor[] float32 cpu = 6.0"
+        assert (
+            child.locals(wait_in(child, script)[1])["total"].value == "Tensor[] float32 cpu = 6.0"
+        )
 
 
 @pytest.mark.parametrize("debugger", BOTH)

@@ -104,7 +104,15 @@ def observe(work, mode):
 
 @pytest.mark.parametrize(
     "work",
-    [train, under_autocast, under_inference_mode, under_torch_func, checkpointed, in_threads, compiled],
+    [
+        train,
+        under_autocast,
+        under_inference_mode,
+        under_torch_func,
+        checkpointed,
+        in_threads,
+        compiled,
+    ],
 )
 def test_results_random_stream_synchronisations_and_memory_are_the_same(work):
     stock, watched = (forking.call(lambda m=mode: observe(work, m)) for mode in (None, "watch"))
@@ -123,7 +131,9 @@ def test_compiled_code_has_the_same_graphs_and_breaks():
         seen = []
 
         def backend(graph, inputs):
-            seen.append([str(node.target) for node in graph.graph.nodes if node.op == "call_method"])
+            seen.append(
+                [str(node.target) for node in graph.graph.nodes if node.op == "call_method"]
+            )
             return graph
 
         torch.compile(with_a_break, backend=backend)(Net().cuda(), cuda([1, 2, 3, 4, 5, 6]))
@@ -142,7 +152,10 @@ def test_an_error_of_the_host_is_the_same():
 
     stock = error()
     saferepr.install()
-    assert error()[: 3 if sys.version_info >= (3, 11) else 2] == stock[: 3 if sys.version_info >= (3, 11) else 2]
+    assert (
+        error()[: 3 if sys.version_info >= (3, 11) else 2]
+        == stock[: 3 if sys.version_info >= (3, 11) else 2]
+    )
 
 
 def test_nothing_is_kept_alive():
@@ -199,7 +212,8 @@ def test_dataloader_workers_are_unaffected(programs, method):
         if __name__ == "__main__":
             table = torch.arange(8).cuda() * 2
             table[table[:2]]
-            loader = torch.utils.data.DataLoader(Rows(), 2, num_workers=1, multiprocessing_context="{method}")
+            loader = torch.utils.data.DataLoader(
+                Rows(), 2, num_workers=1, multiprocessing_context="{method}")
             print([table[batch.cuda()].sum().item() for batch in loader])
     """)
     done = programs.python("-m", "saferepr", "run", script)

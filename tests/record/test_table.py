@@ -15,7 +15,9 @@ import saferepr
 from saferepr._record.guard import first_breach
 from saferepr._record.table import RULES, operators
 
-ROWS = [line.split(" | ") for line in (ROOT / "tests/hardware/operators.txt").read_text().splitlines()]
+ROWS = [
+    line.split(" | ") for line in (ROOT / "tests/hardware/operators.txt").read_text().splitlines()
+]
 DEAD = [row[0] for row in ROWS if row[1].startswith("DEAD")] + [
     "F.nll_loss(x, t([0, 1, 2, 3, 9]), weight=x[0])",
     "x.index_put((t([7]),), t(1.0))",
@@ -52,7 +54,10 @@ def test_every_call_that_kills_a_gpu_is_guarded_and_diagnosed(call):
     saferepr.install("watch")
     with pytest.raises(RuntimeError, match="CUDA error") as surfaced:
         evaluate(call)
-    guarded, watched = refused.value.diagnosis.to_dict(), saferepr.diagnose(surfaced.value).to_dict()
+    guarded, watched = (
+        refused.value.diagnosis.to_dict(),
+        saferepr.diagnose(surfaced.value).to_dict(),
+    )
     assert (watched["kind"], watched["user"]["file"]) == ("bad-operand", "call.py")
     for key in ("operator", "operand", "position", "count", "value"):
         assert watched[key] == guarded[key]
@@ -78,7 +83,9 @@ class Verdicts(TorchDispatchMode):
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         if operator := operators().get(overload):
             self.asked = True
-            self.broken |= bool(first_breach(operator.requirements(operator.bind(args, kwargs or {}))))
+            self.broken |= bool(
+                first_breach(operator.requirements(operator.bind(args, kwargs or {})))
+            )
         return overload(*args, **kwargs or {})
 
 
@@ -198,7 +205,9 @@ def test_a_rule_on_numbers_agrees_with_the_cpu(name, numbers, dtype):
 
 @given(mask=st.lists(st.booleans(), min_size=3, max_size=3), source=st.integers(0, 7))
 def test_the_rule_of_masked_scatter_agrees_with_the_cpu(mask, source):
-    agrees_with_the_cpu(lambda: torch.ones(2, 3).masked_scatter(torch.tensor(mask), torch.ones(source)))
+    agrees_with_the_cpu(
+        lambda: torch.ones(2, 3).masked_scatter(torch.tensor(mask), torch.ones(source))
+    )
 
 
 @given(repeats=indices(size=3), total=st.integers(0, 6))
@@ -212,4 +221,6 @@ def test_the_rule_of_repeat_interleave_agrees_with_the_cpu(repeats, total):
 )
 def test_the_rule_of_compressed_indices_agrees_with_the_cpu(rows, columns):
     rows, columns = torch.tensor(rows), torch.tensor(columns)
-    agrees_with_the_cpu(lambda: torch._validate_compressed_sparse_indices(True, rows, columns, 2, 3, 2))
+    agrees_with_the_cpu(
+        lambda: torch._validate_compressed_sparse_indices(True, rows, columns, 2, 3, 2)
+    )

@@ -35,20 +35,47 @@ LINES = [
     (lambda: torch.ones(0, 3), "Tensor[0, 3] float32 cpu = []"),
     (lambda: torch.tensor([math.nan, -math.inf]).half(), "Tensor[2] float16 cpu = [nan, -inf]"),
     (lambda: torch.tensor([1 + 2j]).conj(), "Tensor[1] complex64 cpu = [1-2j]"),
-    (lambda: torch.ones(1).expand(10**9)[:, None], "Tensor[1000000000, 1] float32 cpu = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, …]"),
+    (
+        lambda: torch.ones(1).expand(10**9)[:, None],
+        "Tensor[1000000000, 1] float32 cpu = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, …]",
+    ),
     (lambda: torch.nn.Parameter(torch.ones(1)), "Parameter[1] float32 cpu requires_grad = [1.0]"),
-    (lambda: torch.ones(1, requires_grad=True) * 2, "Tensor[1] float32 cpu grad_fn=MulBackward0 = [2.0]"),
+    (
+        lambda: torch.ones(1, requires_grad=True) * 2,
+        "Tensor[1] float32 cpu grad_fn=MulBackward0 = [2.0]",
+    ),
     (lambda: torch.ones(1).as_subclass(Tagged), "Tagged[1] float32 cpu = [1.0]"),
     (lambda: torch.ones(2, device="meta"), "Tensor[2] float32 meta (no values)"),
-    (lambda: torch.eye(2).to_sparse(), "Tensor[2, 2] float32 cpu sparse_coo, storing 2 values = [1.0, 1.0]"),
-    (lambda: torch.eye(2).to_sparse_csr(), "Tensor[2, 2] float32 cpu sparse_csr, storing 2 values = [1.0, 1.0]"),
-    (lambda: torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)]), "Tensor[nested] float32 cpu strided, storing 3 values = [1.0, 0.0, 0.0]"),
-    (lambda: torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)], layout=torch.jagged), "NestedTensor[nested] float32 cpu jagged, storing 3 values = [1.0, 0.0, 0.0]"),
-    (lambda: torch.quantize_per_tensor(torch.tensor([0.5, 1]), 0.5, 0, torch.qint8), "Tensor[2] qint8 cpu = [0.5, 1.0]"),
+    (
+        lambda: torch.eye(2).to_sparse(),
+        "Tensor[2, 2] float32 cpu sparse_coo, storing 2 values = [1.0, 1.0]",
+    ),
+    (
+        lambda: torch.eye(2).to_sparse_csr(),
+        "Tensor[2, 2] float32 cpu sparse_csr, storing 2 values = [1.0, 1.0]",
+    ),
+    (
+        lambda: torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)]),
+        "Tensor[nested] float32 cpu strided, storing 3 values = [1.0, 0.0, 0.0]",
+    ),
+    (
+        lambda: torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)], layout=torch.jagged),
+        "NestedTensor[nested] float32 cpu jagged, storing 3 values = [1.0, 0.0, 0.0]",
+    ),
+    (
+        lambda: torch.quantize_per_tensor(torch.tensor([0.5, 1]), 0.5, 0, torch.qint8),
+        "Tensor[2] qint8 cpu = [0.5, 1.0]",
+    ),
     (lambda: torch.ones(2).to(torch.float8_e4m3fn), "Tensor[2] float8_e4m3fn cpu = [1.0, 1.0]"),
-    (lambda: torch.ones(2, dtype=torch.uint8).untyped_storage(), "UntypedStorage[2] uint8 cpu = [1, 1]"),
+    (
+        lambda: torch.ones(2, dtype=torch.uint8).untyped_storage(),
+        "UntypedStorage[2] uint8 cpu = [1, 1]",
+    ),
     (lambda: torch.nn.UninitializedParameter(), "UninitializedParameter float32 cpu (no values)"),
-    (lambda: {"a": [Batch(torch.tensor(1))], 2: ()}, "{'a': [Batch(ids=Tensor[] int64 cpu = 1)], 2: ()}"),
+    (
+        lambda: {"a": [Batch(torch.tensor(1))], 2: ()},
+        "{'a': [Batch(ids=Tensor[] int64 cpu = 1)], 2: ()}",
+    ),
     (lambda: Opaque(torch.tensor(1)), "Opaque(Tensor[] int64 cpu = 1)"),
 ]
 
@@ -66,7 +93,9 @@ def test_describe_survives_hostile_objects_and_cycles():
 
     cycle = [Hostile(), "\x1b[2J\n"]
     cycle.append(cycle)
-    assert saferepr.describe(cycle) == "[<Hostile whose repr raised SystemExit>, '\\x1b[2J\\n', […]]"
+    assert (
+        saferepr.describe(cycle) == "[<Hostile whose repr raised SystemExit>, '\\x1b[2J\\n', […]]"
+    )
     assert len(saferepr.describe([[torch.ones(9)] * 1000] * 1000)) < 4000
 
 
@@ -109,7 +138,11 @@ def test_on_a_healthy_device_torchs_own_text_is_unchanged():
 def test_after_a_fault_every_way_to_show_a_tensor_is_safe():
     saferepr.install()
     ids, loss, weight = cuda([[12, 977]]), cuda(2.5), torch.nn.Parameter(cuda([0.5]))
-    tagged, empty, storages = ids.as_subclass(Tagged), cuda([]), (ids.untyped_storage(), ids.storage())
+    tagged, empty, storages = (
+        ids.as_subclass(Tagged),
+        cuda([]),
+        (ids.untyped_storage(), ids.storage()),
+    )
     fault = prepare_fault()
     fault()
     late = weight * 2
@@ -118,12 +151,22 @@ def test_after_a_fault_every_way_to_show_a_tensor_is_safe():
     assert repr(ids) == str(ids) == f"{ids}" == saferepr.describe(ids) == line
     assert f"{loss:.3f}" == f"Tensor[] float32 cuda:0 {RESCUED} = 2.5"
     assert repr(weight).endswith(f"Parameter[1] float32 cuda:0 requires_grad {RESCUED} = [0.5]")
-    assert repr(late) == "Tensor[1] float32 cuda:0 grad_fn=MulBackward0 (device lost; never computed)"
+    assert (
+        repr(late) == "Tensor[1] float32 cuda:0 grad_fn=MulBackward0 (device lost; never computed)"
+    )
     assert repr(tagged) == line.replace("Tensor", "Tagged")
     assert repr(empty) == f"Tensor[0] float32 cuda:0 {RESCUED} = []"
     assert str(storages[0]).startswith(f"UntypedStorage[16] uint8 cuda:0 {RESCUED} = [12, 0,")
     assert repr(storages[1]) == f"TypedStorage[2] int64 cuda:0 {RESCUED} = [12, 977]"
-    holders = [ids], {ids: 1}, {ids}, Batch(ids), Opaque(ids), collections.UserDict(a=ids), KeyError(ids)
+    holders = (
+        [ids],
+        {ids: 1},
+        {ids},
+        Batch(ids),
+        Opaque(ids),
+        collections.UserDict(a=ids),
+        KeyError(ids),
+    )
     assert all(line in repr(holder) and line in saferepr.describe(holder) for holder in holders)
     assert repr(torch.ones(1)) == "tensor([1.])"
 

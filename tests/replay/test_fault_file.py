@@ -18,7 +18,10 @@ FAULT = "x = torch.tensor([5]).cuda()\nlarge = torch.ones(1 << 21).cuda()\nlarge
 
 def rewritten(change=None, **members):
     """The bytes of the format-1 file, with its manifest changed."""
-    with zipfile.ZipFile(FORMAT_1) as original, zipfile.ZipFile(data := io.BytesIO(), "w", 8) as copy:
+    with (
+        zipfile.ZipFile(FORMAT_1) as original,
+        zipfile.ZipFile(data := io.BytesIO(), "w", 8) as copy,
+    ):
         contents = {name: original.read(name) for name in original.namelist()}
         manifest = json.loads(contents["manifest.json"]) | (change or {})
         for name, content in (contents | {"manifest.json": json.dumps(manifest)} | members).items():
@@ -30,7 +33,11 @@ def rewritten(change=None, **members):
 def test_format_1_opens_whole(programs):
     shown = programs.saferepr("show", "--json", FORMAT_1).json
     assert (shown["format"], shown["diagnosis"]["value"]) == (1, 1420)
-    assert shown["diagnosis"]["user"] == {"file": "/project/train.py", "line": 21, "function": "forward"}
+    assert shown["diagnosis"]["user"] == {
+        "file": "/project/train.py",
+        "line": 21,
+        "function": "forward",
+    }
     text = programs.saferepr("show", FORMAT_1).out
     assert "index 1420 is out of range for Captioner.embed" in text
     assert "captions  Tensor[11, 1] int64 cuda:0 (device lost; value at the fault) = [" in text
@@ -41,7 +48,9 @@ def test_format_1_opens_whole(programs):
 
 def test_show_needs_no_torch_and_runs_no_code(programs):
     without = "import sys; sys.modules['torch'] = sys.modules['pickle'] = None; import runpy; "
-    done = programs.python("-c", without + "runpy.run_module('saferepr', run_name='__main__')", "show", FORMAT_1)
+    done = programs.python(
+        "-c", without + "runpy.run_module('saferepr', run_name='__main__')", "show", FORMAT_1
+    )
     assert done.status == 0 and "index 1420" in done.out, done.err
 
 
@@ -81,7 +90,9 @@ def test_text_from_a_file_cannot_steer_a_terminal(programs):
     evil = "\x1b]0;owned\x07\x9b2J\u202e"
     at = {"file": evil, "line": 1, "function": evil}
     frames = [{"location": at, "when": evil, "variables": {evil: evil}}]
-    programs.fault_file.write_bytes(rewritten({"report": evil, "frames": frames, "skipped": [evil]}))
+    programs.fault_file.write_bytes(
+        rewritten({"report": evil, "frames": frames, "skipped": [evil]})
+    )
     for arguments in (["show"], ["show", "--json"], ["replay"]):
         done = programs.saferepr(*arguments, programs.fault_file)
         assert "owned" in done.out and set(done.out + done.err).isdisjoint("\x1b\x07\x9b\u202e")
@@ -127,11 +138,16 @@ def test_a_slow_save_shows_progress_on_a_terminal(monkeypatch):
 
 @pytest.mark.cuda
 def test_only_the_newest_five_automatic_files_are_kept(programs):
-    mine = [programs.write("", f"state/{name}", header="") for name in ("mine.fault", "train-0412.fault")]
+    mine = [
+        programs.write("", f"state/{name}", header="")
+        for name in ("mine.fault", "train-0412.fault")
+    ]
     script, saved = programs.write(FAULT), []
     for _ in range(7):
         saved.append(programs.saferepr("run", script).err.split()[-1])
-    assert sorted(map(str, (programs.folder / "state").iterdir())) == sorted([*map(str, mine), *saved[2:]])
+    assert sorted(map(str, (programs.folder / "state").iterdir())) == sorted(
+        [*map(str, mine), *saved[2:]]
+    )
 
 
 @pytest.mark.cuda

@@ -96,7 +96,7 @@ def test_edited_source_is_said_to_differ(programs):
 def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
     script = programs.write("""
         def opaque(graph, inputs):
-            def run(*args):  # as a generated kernel does, it goes around the dispatcher's upper keys
+            def run(*args):  # it goes around the wrappers, as a generated kernel does
                 index = next(a for a in args if a.dtype == torch.long)
                 table = next(a for a in args if a is not index)
                 return [torch.library.get_kernel("aten::index_select", "CUDA").call_boxed(

@@ -55,14 +55,25 @@ class Holder:
 @pytest.mark.parametrize("dead", [False, True])
 def test_structure_aliasing_and_dtypes_are_kept(dead):
     base = torch.arange(12).view(3, 4).cuda()
-    views = [base, base.T, base[1, ::2], base, base.bfloat16(), (base * 1j).conj(), base > 3, base[:0]]
+    views = [
+        base,
+        base.T,
+        base[1, ::2],
+        base,
+        base.bfloat16(),
+        (base * 1j).conj(),
+        base > 3,
+        base[:0],
+    ]
     expected = [view.cpu().resolve_conj() for view in views]
     holder = Holder(views, threading.Lock())
     if dead:
         kill()
     copied = saferepr.recover(holder)
     assert copied.lock is holder.lock and copied.tensors[0] is copied.tensors[3]
-    assert all(a.equal(b) and a.dtype == b.dtype for a, b in zip(copied.tensors, expected, strict=True))
+    assert all(
+        a.equal(b) and a.dtype == b.dtype for a, b in zip(copied.tensors, expected, strict=True)
+    )
     copied.tensors[0][1, 0] = -1
     assert copied.tensors[1][0, 1] == copied.tensors[2][0] == -1
     assert saferepr.recover(base)[1, 0] == 4

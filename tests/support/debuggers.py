@@ -32,7 +32,9 @@ def debug(debugger, script, *arguments, env=None, python=sys.executable, **optio
         env["USE_LOW_IMPACT_MONITORING"] = "1"  # as the IDE does
     client = DapClient if debugger == "debugpy" else PydevdClient
     path = path_of(debugger)
-    return client(python, script, arguments, env=env, debugger_path=path, timeout=TIMEOUT, **options)
+    return client(
+        python, script, arguments, env=env, debugger_path=path, timeout=TIMEOUT, **options
+    )
 
 
 def run_to_uncaught(session, script):

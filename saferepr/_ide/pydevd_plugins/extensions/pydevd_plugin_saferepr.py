@@ -21,7 +21,7 @@ except Exception:  # a debugger without this interface
 
 
 def _load(debugger_class: type) -> None:
-    if sys.version_info < (3, 10) or os.environ.get("SAFEREPR", "").lower() == "off":  # noqa: UP036
+    if sys.version_info < (3, 10) or os.environ.get("SAFEREPR", "").lower() == "off":
         return
     import importlib.util
 
