@@ -16,6 +16,7 @@ interface Message {
   body?: { threadId?: number; category?: string; output?: string };
 }
 
+const MOST_HOLDS = 10;
 const RESUMING = ["continue", "next", "stepIn", "stepOut", "goto"];
 
 const started = new vscode.EventEmitter<Debuggee>();
@@ -58,7 +59,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
 
   onDidSendMessage({ event, body }: Message): void {
     if (event === "initialized" && this.isWatched && !loadsPlugin(this.configuration)) {
-      this.bringIn();
+      void this.bringIn();
     } else if (event === "stopped") {
       this.stoppedThread = body?.threadId;
       this.stops++;
@@ -108,14 +109,18 @@ export class Debuggee implements vscode.DebugAdapterTracker {
     return answerIn(result) as Answers[Request];
   }
 
-  /** Both requests are sent before the editor has seen `initialized`, and so before it answers. */
-  private bringIn(): void {
+  /** Called before the editor has seen `initialized`, so these requests go ahead of its own. */
+  private async bringIn(): Promise<void> {
     const expression = silent(question(BUNDLE, "start", ...(this.mode ? [this.mode] : [])));
+    let holds = MOST_HOLDS;
     this.session
       .customRequest("evaluate", { expression, context: "watch" })
-      .then(undefined, (error: unknown) => log(`not loaded in "${this.session.name}"`, error));
-    // debugpy would let the program start in mid-evaluate. It does wait for a stack trace, and one
-    // of no thread is queued behind the evaluate.
-    this.session.customRequest("stackTrace", { threadId: 0 }).then(undefined, () => undefined);
+      .then(undefined, (error: unknown) => log(`not loaded in "${this.session.name}"`, error))
+      .then(() => (holds = 0));
+    // debugpy would let the program start in mid-evaluate. But it spends half a second on the stack
+    // trace of no thread, and the editor's requests wait behind that.
+    while (holds-- > 0) {
+      await this.session.customRequest("stackTrace", { threadId: 0 }).then(undefined, () => 0);
+    }
   }
 }

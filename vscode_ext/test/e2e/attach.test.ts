@@ -13,7 +13,9 @@ const LISTENING = TRAIN.replace(
   `torch.optim.SGD([torch.ones(1, device=device)])
 import debugpy
 print("port", debugpy.listen(("127.0.0.1", 0))[1], "is open", flush=True)
+stock = torch.Tensor.__repr__
 debugpy.wait_for_client()
+was_ready = torch.Tensor.__repr__ is not stock
 train()`,
 );
 
@@ -58,6 +60,8 @@ scenario("attaching brings saferepr in, and follows path mappings", (scene) =>
     assert.match(JSON.stringify(firstFetch), /device lost; never computed/);
     await editor.notification(/index 1420/).waitFor();
     assert.deepEqual(await editor.notifications(), [`saferepr: ${HEADLINE} (train.py:${CULPRIT})`]);
+
+    await editor.evaluate("was_ready", "True");
 
     await editor.toolbar("Replay on CPU").click();
     await editor.stoppedIn("forward", "train.py", CULPRIT);

@@ -41,6 +41,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\d+, /);
   await editor.notification(/saferepr replay: reproduced.*IndexError/).waitFor();
   assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
+  assert.deepEqual(await editor.filesInCallStack(), ["train.py"]);
   await editor.screenshot("replay");
   await editor.evaluate("int(captions[7, 0]), self.embed.weight.is_cpu", "(1420, True)");
   assert.equal(await editor.toolbar("Replay on CPU").count(), 0);

@@ -107,3 +107,22 @@ scenario(
     await editor.evaluate("y.is_cuda", "True");
   },
 );
+
+scenario(
+  "a loader's workers, each a session of its own, do not get in the way",
+  async ({ open }) => {
+    const loader = "torch.utils.data.DataLoader(list(batches()), batch_size=None, num_workers=2)";
+    const editor = await open({
+      files: { "train.py": TRAIN.replace("in batches():", `in (kept := iter(${loader})):`) },
+      settings: { "saferepr.mode": "guard" },
+    });
+    await editor.startDebugging();
+    await editor.variable("captions", /^Tensor\[11, 1\] int64 cuda:0 = /);
+    await eventually(async () => assert.equal((await editor.sessions()).length, 3));
+
+    await editor.press(/index 1420/, "Replay on CPU");
+    await editor.notification(/saferepr replay: reproduced/).waitFor();
+    await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+    await editor.cursorOn("train.py", CULPRIT);
+  },
+);

@@ -123,6 +123,10 @@ export class Workbench {
     await this.cursorOn(file, line);
   }
 
+  async filesInCallStack(): Promise<string[]> {
+    return [...new Set(await this.texts(".debug-call-stack .stack-frame .file-name"))];
+  }
+
   sessions(): Promise<string[]> {
     return this.page.locator(".debug-call-stack .session .name").allTextContents();
   }
