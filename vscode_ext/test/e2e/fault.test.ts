@@ -85,11 +85,7 @@ scenario("odd paths, PYTHONPATH and sitecustomize work, in the replay too", asyn
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
   assert.equal((await editor.marks())[0]?.[1], HEADLINE);
 
-  await editor
-    .frame("train")
-    .filter({ hasText: `${SURFACED}:` })
-    .click();
-  await editor.cursorOn("train.py", SURFACED);
+  await editor.selectFrame("train", SURFACED);
   await editor.stopDebugging();
   await eventually(() => assert.deepEqual(scene.server.leftovers(), []));
 });

@@ -45,7 +45,7 @@ export class Workbench {
   async tidy(): Promise<void> {
     await this.page.locator(".exception-widget [aria-label^=Close]").click();
     await this.command("View: Hide Panel");
-    await this.drag(this.page.locator(".debug-toolbar .drag-area"), 990, 0);
+    await this.drag(this.page.locator(".debug-toolbar .drag-area"), 350, 0);
     await this.drag(this.page.locator(".sidebar .monaco-sash.horizontal").first(), 0, 200);
     await this.page.mouse.move(1200, 400);
     for (let notch = 0; notch < 6; notch++) await this.page.mouse.wheel(0, -120);
@@ -109,6 +109,17 @@ export class Workbench {
   frame(name: string): Locator {
     const label = this.page.locator(".label", { hasText: new RegExp(`^${name}$`) });
     return this.page.locator(".debug-call-stack .stack-frame", { has: label });
+  }
+
+  async selectFrame(name: string, line: number): Promise<void> {
+    const frame = this.frame(name).filter({ hasText: `${line}:` });
+    // The list reuses its rows when it refreshes, so a click can land on another frame.
+    await eventually(async () => {
+      await frame.click();
+      await this.page
+        .locator(".statusbar-item", { hasText: `Ln ${line},` })
+        .waitFor({ timeout: 5000 });
+    });
   }
 
   /** Waits until the call stack has this frame, and the editor has moved to it. */
