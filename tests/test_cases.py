@@ -1,6 +1,7 @@
 """Every program in cases/ gives the answer that its docstring expects."""
 
 import re
+import sys
 
 import pytest
 from support import CASES
@@ -75,6 +76,8 @@ def test_the_report_lies_under_the_untouched_traceback(programs):
         line for line in report.replace(f"{CASES}/", "").splitlines() if "  then  " not in line
     ]
     surfaced = re.search(r"small_embedding.py:\d+; that", report)[0]
+    if sys.version_info < (3, 11):  # it has no columns
+        lines.insert(4, "            ^^^^^^^^^^^^^^^^^^^^")
     assert lines == [
         "index 1420 is out of range for Captioner.embed, which has 1000 rows",
         "",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import builtins
 import functools
-import glob
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -24,6 +24,9 @@ from saferepr._saferepr_untraced import after_import, untraced
 from saferepr._text import say
 
 _EVALUATORS = ("evaluate_expression", "console_exec")
+_UNDER_A_REPLAY = {
+    *("__main__.py", "cli.py", "replay_process.py", "search.py", "attempt.py", "frame_code.py")
+}
 
 _stopped_on: dict[int, BaseException | None] = {}  # by suspended thread
 started_late = False  # after CUDA had, so that there may be no marks before the fault
@@ -75,12 +78,7 @@ def start_in_running_debugger() -> None:
 @functools.cache
 def _start() -> None:
     global started_late
-    from _pydevd_bundle import pydevd_dont_trace_files as files
-
-    for path in glob.glob(
-        os.path.join(glob.escape(PACKAGE), "**", "*saferepr_*.py"), recursive=True
-    ):
-        files.DONT_TRACE[os.path.basename(path)] = files.PYDEV_FILE
+    _hide(path.name for path in Path(PACKAGE).rglob("*saferepr_*.py"))
     _saferepr_untraced.debugging = True
     cuda = sys.modules.get("torch.cuda")
     started_late = bool(cuda and cuda.is_initialized()) and not current.mode
@@ -171,12 +169,20 @@ def path_in_editor(file: str) -> str:
     return str(mapper(file)[0]) if mapper else file
 
 
-def hide_own_frames() -> None:
-    """In a replay they lie under the user's. Only debugpy can hide files by their folder."""
+def hide_own_frames(users_files: Iterable[str]) -> None:
+    """In a replay they lie under the user's. PyCharm hides files only by their base names."""
     debugger = _debugger()
     if hidden := getattr(debugger, "dont_trace_external_files", None):
         debugger.dont_trace_external_files = lambda path: path.startswith(PACKAGE) or hidden(path)
         debugger.clear_dont_trace_start_end_patterns_caches()
+    else:
+        _hide(_UNDER_A_REPLAY - set(map(os.path.basename, users_files)))
+
+
+def _hide(base_names: Iterable[str]) -> None:
+    from _pydevd_bundle import pydevd_dont_trace_files as files
+
+    files.DONT_TRACE.update(dict.fromkeys(base_names, files.PYDEV_FILE))
 
 
 def has_breakpoints() -> bool:
@@ -199,7 +205,13 @@ def _step_from(frame: FrameType) -> None:
     with suppress(AttributeError):  # debugpy alone has these
         info.pydev_original_step_cmd = CMD_STEP_OVER
         info.update_stepping_info()
+        if monitoring := sys.modules["pydevd"].pydevd_sys_monitoring:
+            monitoring.update_monitor_events(suspend_requested=True)
     _debugger().set_trace_for_frame_and_parents(*_thread_and(frame))
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(tool := sys.monitoring.DEBUGGER_ID):
+        events = sys.monitoring.get_local_events(tool, frame.f_code) | sys.monitoring.events.LINE
+        sys.monitoring.set_local_events(tool, frame.f_code, events)
+        sys.monitoring.restart_events()
 
 
 def _thread_and(frame: FrameType) -> tuple[Any, ...]:

@@ -61,7 +61,7 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
             _ParentWatch(into).start()
         if attached := debugger.is_attached():
             debugger.start_in_running_debugger()
-            debugger.hide_own_frames()
+            debugger.hide_own_frames(file.manifest["environment"]["digests"])
         # The program's own stops were for the first run.
         sys.breakpointhook = pdb.set_trace = lambda *args, **kwargs: None
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "SAFEREPR": "off"}

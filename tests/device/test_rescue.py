@@ -35,9 +35,9 @@ def eventually(condition):
     return condition()
 
 
-def test_expandable_segments(monkeypatch):
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_expandable_segments():
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     saferepr.install()
     values = torch.arange(6_000_000)  # it spans several chunks
     large = values.cuda()

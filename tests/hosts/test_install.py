@@ -97,4 +97,4 @@ def test_where_watching_is_impossible_one_line_says_so(monkeypatch, capsys):
     saferepr.install()
     saferepr.install("guard")
     [line] = capsys.readouterr().err.splitlines()
-    assert "need a CUDA build of torch" in line
+    assert line.startswith("saferepr: watch and guard need") and "only the safe display" in line

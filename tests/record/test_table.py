@@ -30,11 +30,11 @@ DEAD = [row[0] for row in ROWS if row[1].startswith("DEAD")] + [
     "F.max_unpool3d(x[None, None, :1, :1], t([[[[9]]]]), 2)",
     "x[t([1]), t([4])]",
 ]
-# The rig takes these from the CPU's kernel, which is stricter.
+# take_along_dim wraps its indices only in newer releases.
 ALIVE = [
     row[0]
     for row in ROWS
-    if row[1].startswith("returns") and row[2].startswith("cpu returns") and "NAN" not in row[0]
+    if row[1].startswith("returns") and row[2] == "cpu returns" and "along" not in row[0]
 ]
 
 

@@ -83,6 +83,8 @@ LINES = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("make", "line"), LINES, ids=[line[:40] for _, line in LINES])
 def test_every_kind_of_tensor_gets_a_line(make, line):
+    if "jagged" in line and not hasattr(torch, "jagged"):
+        pytest.skip("this torch has no jagged layout")
     assert saferepr.describe(make()) == line
 
 
