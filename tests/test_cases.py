@@ -34,6 +34,7 @@ def test_watch_names_the_culprit_and_the_replay_reproduces_it_from_user_code(pro
     assert place(replay["error"]["stack"][-1]) == marked(case)
     if case.stem == "bce_nan":
         assert place(replay["nan_origin"]["location"]) == marked(case, "NAN ORIGIN")
+        assert set(replay["inputs"]) == {"sizes", "mask", "self.score.weight", "self.score.bias"}
     elif case.stem == "diverged_weights":
         assert replay["nan_origin"] == {"location": None, "input": "net[0].weight"}
     else:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator
 
 from saferepr._places import Location
+
+_TRAINING = re.compile(r"\.backward\(|\.step\(|[lL]oader|\bnext\(|\bepoch")
 
 
 @functools.lru_cache(maxsize=16)
@@ -34,6 +37,12 @@ def _statements_around(location: Location) -> list[ast.stmt]:
     tree = parse(source_of(location.file))
     nodes = ast.walk(tree) if tree else ()
     return [node for node in nodes if isinstance(node, ast.stmt) and covers(node, location.line)]
+
+
+def is_in_training_loop(location: Location) -> bool:
+    """Whether a loop around it draws batches or steps an optimizer."""
+    loops = [node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))]
+    return any(_TRAINING.search(ast.unparse(loop)) for loop in loops[:1])
 
 
 def loop_variables(location: Location) -> list[str]:

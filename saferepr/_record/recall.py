@@ -111,7 +111,7 @@ def scopes_of(call: Call) -> list[Scope]:
 
 def _variables(names: list[str], notes: list[Any]) -> dict[str, Any]:
     values = zip(names, map(recall, notes), strict=True)
-    return {name: value for name, value in values if value is not UNBOUND}
+    return {name: value for name, value in values if value is not UNBOUND and name.isidentifier()}
 
 
 def module_calls_of(call: Call) -> list[ModuleCall]:

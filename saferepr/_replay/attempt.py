@@ -23,6 +23,7 @@ from saferepr._replay.loading import Tensors, dtype_named
 from saferepr._replay.outline import Outline, outline_of
 from saferepr._replay.provenance import key_of
 from saferepr._replay.saferepr_inspector import HostReads, InputChanged, Inspector
+from saferepr._replay.soundness import Flow
 from saferepr._saferepr_untraced import untraced
 
 # What a `with` header says if it sets that mode.
@@ -106,10 +107,9 @@ class Attempt:
             self.outline, file, self.cut, variables, inclusive, bool(pause)
         )
         self.inspector.protected = code, self.outline.steps[-1].statement.lineno
-        return frame_code.runner(code, namespace, variables.values()), {
-            **global_values,
-            **local_values,
-        }
+        remade = Flow(self.outline.steps[self.cut :]).remade
+        inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in remade}
+        return frame_code.runner(code, namespace, variables.values()), inputs
 
     def _load_call(self, unpickler: TensorUnpickler) -> tuple[Callable[[], None], dict[str, Any]]:
         module, args, kwargs = unpickler.load()

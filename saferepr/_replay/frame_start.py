@@ -62,6 +62,11 @@ def _is_shown(value: Any) -> bool:
     return not is_missing(value) and all(type(v) is View or is_plain(v) for v in leaves(value))
 
 
+def _is_gone(value: Any) -> bool:
+    """A batch whose tensors on the device can be had is worth placeholders for the rest."""
+    return is_missing(value) and all(view.device.type == "cpu" for view in _views(value))
+
+
 def _inputs(outline: Outline, cut: int) -> set[str] | None:
     flow = Flow(outline.steps[cut:])
     if "super" in flow.inputs and (instance := instance_name(outline)):
@@ -79,11 +84,8 @@ def _cuts(outline: Outline, values: dict[str, Any]) -> dict[int, set[str]]:
     sound = {
         cut: found for cut in range(first, last + 1) if (found := _inputs(outline, cut)) is not None
     }
-    return {
-        cut: names
-        for cut, names in sound.items()
-        if not any(is_missing(values.get(n)) for n in names)
-    }
+    gone = {name for name, value in values.items() if _is_gone(value)}
+    return {cut: names for cut, names in sound.items() if not names & gone}
 
 
 def _was_edited(code: types.CodeType, source: str) -> bool:

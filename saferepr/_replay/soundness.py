@@ -167,6 +167,11 @@ class Flow:
             else:
                 self._run([step.statement])
 
+    @property
+    def remade(self) -> set[str]:
+        """The variables whose saved values the steps never see."""
+        return self._made - self.inputs
+
     def _run(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
             if isinstance(node, ast.If):

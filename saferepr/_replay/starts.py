@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from saferepr._diagnose.names import named_at
+from saferepr._diagnose.source_code import is_in_training_loop
 from saferepr._diagnose.target import Position, Target
 from saferepr._places import Location, Owner, users_location
 from saferepr._record.evidence import Culprit
@@ -91,6 +92,11 @@ def _has_statements(scope: Scope) -> bool:
     )
 
 
+def _is_training(scope: Scope) -> bool:
+    """Of a library's frame, only the counters of such a loop are noted."""
+    return is_in_training_loop(scope.location) if scope.location.is_users else bool(scope.variables)
+
+
 def _live_scope(position: Position) -> Scope:
     frame, variables = position.frame, position.variables
     if "__class__" in frame.f_code.co_freevars:
@@ -110,16 +116,16 @@ def _live_frames(target: Target) -> Iterator[Candidate]:
     for position in reversed([*users, *picked]):
         if _has_statements(scope := _live_scope(position)):
             yield Candidate(scope, scope.variables, {}, inclusive=not target.asking)
-            if target.asking:
-                return  # its callers would ask again
+            if target.asking or is_in_training_loop(scope.location):
+                return  # its callers would ask again, or train all over again
 
 
 def _noted_frames(target: Target, call: Call) -> Iterator[Candidate]:
     """The selected frame or the nearest caller that holds the culprit; then inward and outward."""
     live = {id(at.frame.f_code): at for at in target.positions}
     scopes = [scope for scope in scopes_of(call) if not scope.location.in_graph]
-    # Replaying a call into a library's training loop would train all over again.
-    loops = [n for n, scope in enumerate(scopes) if scope.variables and not scope.location.is_users]
+    # Replaying the call of a training loop would train all over again.
+    loops = [n for n, scope in enumerate(scopes) if _is_training(scope)]
     usable = [
         s for s in scopes[loops[-1] if loops else 0 :] if s.location.is_users and _has_statements(s)
     ]

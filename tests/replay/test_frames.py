@@ -106,6 +106,13 @@ PROGRAMS = {
         net[2].weight = net[0].weight
         look(net, ids)
     """,
+    "a batch of which only a part is kept": """
+        def train():
+            for step in range(9):
+                batch = {"ids": torch.tensor([step]).cuda(), "sizes": torch.ones(1), "x": set()}
+                table[batch["ids"]]  # CULPRIT
+        train()
+    """,
     "compiled": """
         class Net(nn.Module):
             def forward(self, ids):
@@ -157,6 +164,20 @@ def test_a_project_of_several_files_that_parses_its_arguments_at_import(programs
     replay = programs.replay()
     assert (replay["outcome"], replay["start"]) == ("reproduced", "frame"), replay["notes"]
     assert place(replay["error"]["stack"][-1]) == marked(model)
+
+
+def test_a_training_loop_is_never_run_again_from_its_caller(programs):
+    script = programs.write("""
+        def train(weights, ids):
+            print("training")
+            for epoch in range(5):
+                weights[ids + epoch].sum().backward()
+        train(torch.ones(4).cuda().requires_grad_(), torch.tensor([0]).cuda())
+        torch.cuda.synchronize()
+    """)
+    programs.run(script)
+    done = programs.saferepr("replay", programs.fault_file)
+    assert "reproduced, from the frame at train.py:8" in done.out and "training" not in done.err
 
 
 def test_with_no_source_the_module_call_is_the_start(programs):
