@@ -26,6 +26,7 @@ address_of: Any = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD = "_engine_run_backward"
+CACHE_EMPTIERS = ("_cuda_emptyCache", "_accelerator_emptyCache")
 HISTORY_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 

@@ -22,7 +22,9 @@ def test_the_readmes_program_gives_the_readmes_before_and_after(programs):
     output = done.err.replace(f"{programs.folder}/", "")
     assert all(line in output for line in before.splitlines()) and after in output, output
     file = done.err.split()[-1]
-    for line, said in zip(blocks("sh")[2].splitlines(), ["1420", "reproduced", "(Pdb)"], strict=True):
+    for line, said in zip(
+        blocks("sh")[2].splitlines(), ["1420", "reproduced", "(Pdb)"], strict=True
+    ):
         command = line.partition("#")[0].replace("FILE", file).split()
         done = programs.python("-m", *command, stdin="q\n")
         assert done.status == 0 and said in done.out
@@ -43,7 +45,9 @@ def test_the_reference_names_every_function_and_operator():
     assert set(re.findall(r"`(\w+)`", listed)) == {rule.name for rule in RULES}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda p: p.name
+)
 def test_every_link_leads_to_a_file(page):
     links = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -19,12 +19,12 @@ BUFFER_ID, MAPPING_SIZE, MAPPING_BASE = 7, 18, 19
 
 _RELAXED_CAPTURE = 2
 _SIGNATURES = {
-    "cuStreamWriteValue32_v2": (c_void_p, c_uint64, c_uint, c_uint),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
     "cuStreamIsCapturing": (c_void_p, c_void_p),
     # Looked up now, since the first lookup runs Python code that a debugger would step into.
-    **dict.fromkeys(("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"), (c_void_p,)),
+    **dict.fromkeys(("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")),
+    "cuStreamWriteValue32_v2": None,
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Protocol
 
@@ -33,10 +33,10 @@ class Lane(Protocol):
     def reached(self) -> int:
         """The last mark that the device has passed."""
 
-    def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness] | None:
+    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness] | None:
         """Queue witnesses of `operands` and an opening mark; None if marks must stand aside.
 
-        `in_use` holds an address in each 2 MiB page that must be ready for rescue.
+        `in_use` holds the number of each 2 MiB page that must be ready for rescue.
         """
 
     def leave(self) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Mapping
-from ctypes import Array, c_uint64, create_string_buffer
+from collections.abc import Callable
+from ctypes import c_uint64, create_string_buffer
 from dataclasses import dataclass
 from time import monotonic
+
+import torch
 
 from saferepr import _torch
 from saferepr._device import driver
@@ -15,7 +18,6 @@ from saferepr._saferepr_untraced import untraced
 # The allocator's statistics are slow to read, so once segments stop appearing that is done rarely.
 _EAGER_CHECKS = 100
 _SECONDS_BETWEEN_CHECKS = 0.01
-_MOST_PAGES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -28,44 +30,45 @@ class Export:
 class Exports:
     def __init__(self, index: int) -> None:
         self.by_address: dict[int, Export] = {}
+        self.pages: set[int] = set()  # those of 2 MiB that are known to lie in exported segments
+        self.due = 0.0
         self._index = index
-        self._attribute = driver.cuda().cuPointerGetAttribute
-        self._buffer_of_page: dict[int, int] = {}
         self._counters: object = None
-        self._due, self._eager = 0.0, 0
+        self._eager = 0
         self._lock = threading.RLock()
 
-    def cover(self, in_use: Mapping[int, int], out: Array[c_uint64]) -> None:
-        """Export at once if one of these addresses is in new memory, otherwise now and then.
+    def expect_reuse_after_empty_cache(self) -> None:
+        """Addresses come back, so a known page may then lie in a new segment."""
+        for name in _torch.CACHE_EMPTIERS:
+            if empty_cache := getattr(torch._C, name, None):
+                setattr(torch._C, name, self._forgetting_pages(empty_cache))
 
-        `out` is a word of the calling thread's, for the driver's answers.
-        """
-        known, stale = self._buffer_of_page, monotonic() > self._due
-        for page, address in in_use.items():
-            if not self._attribute(out, driver.BUFFER_ID, address) and known.get(page) != out[0]:
-                known[page], stale = out[0], True
-        if stale:
-            self.refresh()
+    def _forgetting_pages(self, empty_cache: Callable[[], None]) -> Callable[[], None]:
+        @functools.wraps(empty_cache)
+        def empty_and_forget() -> None:
+            empty_cache()
+            self.pages, self.due = set(), 0.0
+
+        return empty_and_forget
 
     def refresh(self) -> int:
         """Export the segments that are new. Returns how many allocations torch has made."""
         with self._lock:
             self._eager -= 1
-            self._due = 0.0 if self._eager > 0 else monotonic() + _SECONDS_BETWEEN_CHECKS
+            self.due = 0.0 if self._eager > 0 else monotonic() + _SECONDS_BETWEEN_CHECKS
             try:
                 stats = _torch.memory_stats(self._index)
                 counters = stats["num_device_alloc"], stats["num_device_free"]
                 if counters != self._counters:
-                    self._counters, self._due, self._eager = counters, 0.0, _EAGER_CHECKS
+                    self._counters, self.due, self._eager = counters, 0.0, _EAGER_CHECKS
                     untraced(self._export_all)
             except RuntimeError:  # only torch's own allocator has segments
-                self._due = float("inf")
+                self.due = float("inf")
                 return 0
             return int(stats["allocation"]["all"]["allocated"])
 
     def _export_all(self) -> None:
-        if len(self._buffer_of_page) > _MOST_PAGES:
-            self._buffer_of_page.clear()
+        self.pages = set()
         self.by_address = {
             segment["address"]: self._export(segment["address"])
             for segment in _torch.segments()

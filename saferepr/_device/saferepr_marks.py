@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import mmap
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from ctypes import addressof, byref, c_char, c_int, c_size_t, c_uint64, c_void_p
+from time import monotonic
 
 from saferepr._device import driver
 from saferepr._device.interface import WITNESS_LIMIT, Span, Witness
@@ -60,11 +61,13 @@ class Arena:
 class CudaLane:
     def __init__(self, index: int, stream: int, word: int, arena: Arena, exports: Exports) -> None:
         self.stream, self.issued = stream, 0
+        # Ready-made arguments: converting them at each call would cost as much as the call.
+        self._stream = c_void_p(stream)
         self._word, self._arena, self._exports = word, arena, exports
-        self._target = arena.words_address + 4 * word
+        self._target = c_uint64(arena.words_address + 4 * word)
         self._cuda = driver.cuda()
         self._write = self._cuda.cuStreamWriteValue32_v2
-        self._context = driver.context_of(index).value
+        self._context = driver.context_of(index)
         self._out, self._capturing = (c_uint64 * 1)(), (c_int * 1)()
         self._elsewhere = False
 
@@ -72,20 +75,21 @@ class CudaLane:
         word = self._arena.words[self._word]
         return self.issued - ((self.issued - word) & _WORD)
 
-    def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness] | None:
-        cuda, stream, arena = self._cuda, self.stream, self._arena
+    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness] | None:
+        cuda, stream, arena, exports = self._cuda, self._stream, self._arena, self._exports
         # Autograd's threads have no context, and an operand need not be on the current device.
         cuda.cuCtxGetCurrent(self._out)
-        self._elsewhere = self._out[0] != self._context
+        self._elsewhere = self._out[0] != self._context.value
         if self._elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
             return None
         try:
-            if stream:  # the default stream cannot be captured
+            if self.stream:  # the default stream cannot be captured
                 status = cuda.cuStreamIsCapturing(stream, self._capturing)
                 if not status and self._capturing[0]:
                     return None
-            if in_use:
-                self._exports.cover(in_use, self._out)
+            if in_use and (monotonic() > exports.due or not in_use <= exports.pages):
+                exports.refresh()
+                exports.pages |= in_use
             self.issued = opening = self.issued + 1 | 1
             witnesses = []
             for address, size in operands:
@@ -107,6 +111,6 @@ class CudaLane:
         if self._elsewhere and self._cuda.cuCtxPushCurrent_v2(self._context):
             return
         # A failure needs no handling: the mark never lands, which is what a fault looks like.
-        self._write(self.stream, self._target, self.issued & _WORD, 0)
+        self._write(self._stream, self._target, self.issued & _WORD, 0)
         if self._elsewhere:
             self._cuda.cuCtxPopCurrent_v2(self._out)

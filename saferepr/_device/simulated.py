@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class SimulatedLane:
     def reached(self) -> int:
         return self._reached
 
-    def enter(self, operands: Iterable[Span], in_use: Mapping[int, int]) -> list[Witness]:
+    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness]:
         self.leave()
         return [(at, memoryview(bytearray(ctypes.string_at(at, size)))) for at, size in operands]
 

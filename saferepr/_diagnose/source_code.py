@@ -41,7 +41,9 @@ def _statements_around(location: Location) -> list[ast.stmt]:
 
 def is_in_training_loop(location: Location) -> bool:
     """Whether a loop around it draws batches or steps an optimizer."""
-    loops = [node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))]
+    loops = [
+        node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))
+    ]
     return any(_TRAINING.search(ast.unparse(loop)) for loop in loops[:1])
 
 

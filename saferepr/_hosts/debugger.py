@@ -105,7 +105,7 @@ def _add_providers(torch: object) -> None:
         handler._resolve_providers.insert(0, variables_view.Children())
         handler._type_to_str_provider_cache.clear()
         handler._type_to_resolver_cache.clear()
-        handler._type_to_resolver_cache[Text] = None  # it has no children
+        handler._default_type_map.insert(0, (Text, None))  # it has no children
         converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
         if "Tensor" in converters:  # PyCharm's View as Array
             converters["Tensor"] = converters["Parameter"] = variables_view.on_cpu(

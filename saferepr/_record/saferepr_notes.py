@@ -75,8 +75,8 @@ class _Kinds(dict[type, int]):
 _kinds = _Kinds()
 
 
-def note_all(values: Iterable[Any], in_use: dict[int, int], depth: int = 0) -> list[Any]:
-    """A note of each value. Adds to `in_use` an address in each page of device memory met.
+def note_all(values: Iterable[Any], in_use: set[int], depth: int = 0) -> list[Any]:
+    """A note of each value. Adds to `in_use` the number of each 2 MiB page of device memory met.
 
     Call it with torch functions disabled.
     """
@@ -98,7 +98,7 @@ def note_all(values: Iterable[Any], in_use: dict[int, int], depth: int = 0) -> l
                 notes.append(_note_without_memory(value))
                 continue
             if not value.is_cpu:
-                in_use[at >> 21] = at
+                in_use.add(at >> 21)
         elif kind == _WEAK:
             notes.append(ref(value))
         elif kind == _SEQUENCE and len(value) <= _MOST_ITEMS[depth]:
@@ -127,7 +127,7 @@ def _note_without_memory(tensor: torch.Tensor) -> Any:
     )
 
 
-def _note_mapping(mapping: Any, kind: int, in_use: dict[int, int], depth: int) -> Any:
+def _note_mapping(mapping: Any, kind: int, in_use: set[int], depth: int) -> Any:
     """Goes around the mapping's own methods, which are the user's code."""
     items = mapping if kind == _DICT else object.__getattribute__(mapping, "__dict__").get("data")
     if not isinstance(items, dict) or dict.__len__(items) > _MOST_ITEMS[depth]:

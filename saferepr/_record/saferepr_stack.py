@@ -90,7 +90,7 @@ def _plan(frame: FrameType) -> _Plan:
     return plan
 
 
-def note_stack(frame: FrameType | None, in_use: dict[int, int], hold: bool = False) -> NotedStack:
+def note_stack(frame: FrameType | None, in_use: set[int], hold: bool = False) -> NotedStack:
     """With `hold` the objects themselves are kept, for an error that is about to be raised."""
     note = hold_all if hold else note_all
     frames, modules = _NOTHING
@@ -127,7 +127,7 @@ def note_stack(frame: FrameType | None, in_use: dict[int, int], hold: bool = Fal
     return frames, modules
 
 
-def note_backward(task: int, in_use: dict[int, int], hold: bool = False) -> NotedStack:
+def note_backward(task: int, in_use: set[int], hold: bool = False) -> NotedStack:
     """Autograd's threads have no stack: this is that of the one thread that waits for them."""
     global _backward
     if _backward[0] == task and not hold:

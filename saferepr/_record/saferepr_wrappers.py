@@ -117,7 +117,7 @@ def _ask_guard(
     caller = sys._getframe(1).f_back
 
     def note() -> Call:
-        call = _note_context(operator, device, caller, {}, hold=True)
+        call = _note_context(operator, device, caller, set(), hold=True)
         call.args = hold_all(args)
         call.kwargs = dict(zip(kwargs, hold_all(kwargs.values()), strict=True))
         return call
@@ -128,9 +128,11 @@ def _ask_guard(
 def _enter(
     operator: Operator, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Lane | None:
+    if operator.takes_masks and _only_masks(args[1]):
+        return None
     if device.error is not None or (lane := device.lane()) is None:
         return None
-    in_use: dict[int, int] = {}
+    in_use: set[int] = set()
     call = _note_context(operator, device, sys._getframe(1).f_back, in_use)
     call.args = notes = note_all(args, in_use)
     call.kwargs = kwargs and dict(zip(kwargs, note_all(kwargs.values(), in_use), strict=True))
@@ -157,6 +159,14 @@ def _enter(
     return lane
 
 
+def _only_masks(indices: list[torch.Tensor | None]) -> bool:
+    """A mask cannot assert, and graph code is full of them."""
+    for index in indices:  # noqa: SIM110
+        if index is not None and index.dtype is not torch.bool:
+            return False
+    return True
+
+
 def _keep_operands(values: Any, notes: Any, place: int | str, spans: list[Span]) -> None:
     """Copy a checked operand that is on the CPU; add one on the device to `spans` to witness."""
     note = notes[place]
@@ -178,7 +188,7 @@ def _note_context(
     operator: Operator,
     device: Device,
     caller: FrameType | None,
-    in_use: dict[int, int],
+    in_use: set[int],
     hold: bool = False,
 ) -> Call:
     call = Call()

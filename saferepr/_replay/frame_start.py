@@ -49,7 +49,7 @@ def _best(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     values = dict(then)
     for name, value in then.items():
         if name in now and is_missing(value):
-            present = recall(note_all([now[name]], {})[0])
+            present = recall(note_all([now[name]], set())[0])
             if value is UNKNOWN or (_views(value) and _views(value) == _views(present)):
                 values[name] = now[name]
     return values

@@ -75,6 +75,7 @@ class Replay:
         main = os.path.join(PACKAGE, "__main__.py")  # by path: an editor's copy is not installed
         self._process = subprocess.Popen(
             [sys.executable, main, "replay", str(fault_file.absolute()), "--into", str(folder)],
+            env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ},  # or debugpy warns again
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # what the replayed code prints is not the result
         )

@@ -14,7 +14,7 @@ import torch
 from workloads import ON_RIG, WORKLOADS
 
 MODES = ["stock", "watch", "plain marks", "guard", "launch blocking"]
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.05
 
 
 def serve(mode):
@@ -47,6 +47,7 @@ def start(mode):
     env = {
         "CUDA_LAUNCH_BLOCKING": str(int(mode == "launch blocking")),
         "TRANSFORMERS_VERBOSITY": "error",
+        "PYTHONWARNINGS": "ignore",
     }
     env |= {"OMP_NUM_THREADS": "1"} if ON_RIG else {}
     command = [sys.executable, __file__, "--serve", mode]
@@ -75,7 +76,7 @@ def measure(servers, name, rounds):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--serve", help=argparse.SUPPRESS)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("words", nargs="*")
     options = parser.parse_args()
     if options.serve:

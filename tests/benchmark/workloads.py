@@ -1,4 +1,4 @@
-"""Five kinds of work. Each function builds its model and returns one step.
+"""The kinds of work. Each function builds its model and returns one step.
 
 The rig computes on the CPU, so there the models keep their depth and lose their width.
 """
@@ -57,22 +57,29 @@ class MessagePassing(nn.Module):
         super().__init__()
         self.linear = nn.Linear(width, width)
 
-    def forward(self, x, source, target):
+    def forward(self, x, edge_index):
+        source, target = edge_index
         messages = self.linear(x).index_select(0, source) - x[target]
         spread = target[:, None].expand_as(messages)
         return torch.zeros_like(x).scatter_add_(0, spread, messages).tanh()
 
 
-def graph_network():
+def pyg_layer(width):
+    from torch_geometric.nn import GCNConv
+
+    return GCNConv(width, width)
+
+
+def graph_network(layer_of):
     nodes, edges, width = (64, 256, 8) if ON_RIG else (2708, 10556, 64)
-    layers = nn.ModuleList(MessagePassing(width) for _ in range(4)).cuda()
+    layers = nn.ModuleList(layer_of(width) for _ in range(4)).cuda()
     features, labels = torch.randn(nodes, width).cuda(), torch.randint(0, width, (nodes,)).cuda()
-    source, target = torch.randint(0, nodes, (2, edges)).cuda()
+    edge_index = torch.randint(0, nodes, (2, edges)).cuda()
 
     def loss_of():
         x = features
         for layer in layers:
-            x = layer(x, source, target)
+            x = layer(x, edge_index)
         return F.cross_entropy(x, labels)
 
     return training(layers, loss_of)
@@ -83,5 +90,6 @@ WORKLOADS = {
     "ResNet-50 training, 64 images": resnet50,
     "GPT-2 training, 1 x 64": lambda: gpt2(1, 64),
     "Llama decoding, 4 tokens": llama,
-    "A small graph network": graph_network,
+    "A small graph network, in PyG": lambda: graph_network(pyg_layer),
+    "A small graph network, by hand": lambda: graph_network(MessagePassing),
 }

@@ -61,6 +61,7 @@ def test_every_view_of_a_dead_tensor_is_safe_with_no_set_up(programs, debugger, 
         assert "index 12 is out of range for Embedding" in fault.value
         facts = session.variables(fault)
         assert facts["culprit"].value.endswith(f"train.py:{line_marked(script)} in main")
+        assert not facts["culprit"].expandable
         then = session.variables(facts["then, in main"])
         assert (variables["step"].value, then["step"].value, then["ids"].value) == ("2", "1", IDS)
 
