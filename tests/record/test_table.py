@@ -224,3 +224,29 @@ def test_the_rule_of_compressed_indices_agrees_with_the_cpu(rows, columns):
     agrees_with_the_cpu(
         lambda: torch._validate_compressed_sparse_indices(True, rows, columns, 2, 3, 2)
     )
+
+
+@given(lengths=st.lists(st.integers(-1, 1), min_size=1, max_size=3))
+def test_the_rule_of_segment_reduce_agrees_with_the_cpu(lengths):
+    data, lengths = torch.ones(4), torch.tensor(lengths)
+    agrees_with_the_cpu(lambda: torch.segment_reduce(data, "sum", lengths=lengths, unsafe=True))
+
+
+@given(index=LONG)
+def test_a_sparse_index_select_wraps_as_the_cpus_does(index):
+    agrees_with_the_cpu(lambda: torch.eye(3).to_sparse().index_select(0, index))
+
+
+@given(index=st.integers(-2, 17))
+def test_the_rule_of_fractional_max_pool_agrees_with_the_cpu(index):
+    backward, saved = torch.ops.aten.fractional_max_pool2d_backward, torch.tensor([[[index]]])
+    x = torch.ones(1, 4, 4)
+    agrees_with_the_cpu(lambda: backward(torch.ones(1, 1, 1), x, [2, 2], [1, 1], saved))
+
+
+@pytest.mark.parametrize(("offsets", "bad"), [([2, 8], None), ([4, 2], 2), ([2, 9], 9)])
+def test_the_offsets_of_grouped_mm_which_the_cpu_does_not_check(offsets, bad):
+    operator = operators()[torch.ops.aten._grouped_mm.default]
+    given = torch.ones(8, 4), torch.ones(2, 4, 4), torch.tensor(offsets, dtype=torch.int32)
+    breach = first_breach(operator.requirements(operator.bind(given, {})))
+    assert (breach and breach.value) == bad
