@@ -80,6 +80,10 @@ class Location:
                 columns = start, end if last == line else None
         return cls(code.co_filename, line, code.co_name, columns, _is_in_graph(code, offset))
 
+    @classmethod
+    def of(cls, at: dict[str, Any]) -> Location:
+        return cls(at["file"], at["line"], at["function"])
+
     def to_dict(self) -> dict[str, Any]:
         file = os.path.abspath(self.file) if os.path.exists(self.file) else self.file
         return {"file": file, "line": self.line, "function": self.function}

@@ -22,7 +22,8 @@ def text_of(manifest: dict[str, Any]) -> str:
             when = frame["when"]
             lines += ["", f"Variables {_WHEN.get(when, one_line(when))}:"]
         at, variables = frame["location"], frame["variables"]
-        lines += ["", one_line(f"{short_path(at['file'])}:{at['line']} in {at['function']}", 1000)]
+        file = manifest["cells"].get(at["file"]) or short_path(at["file"])
+        lines += ["", one_line(f"{file}:{at['line']} in {at['function']}", 1000)]
         width = min(24, max(map(len, variables), default=0))
         lines += [
             f"  {one_line(n):<{width}}  {one_line(str(v), 400)}" for n, v in variables.items()

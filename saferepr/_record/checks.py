@@ -18,6 +18,7 @@ from saferepr._record.requirements import (
     End,
     NonZero,
     Requirement,
+    RisingRuns,
     RowSums,
     Total,
 )
@@ -142,6 +143,14 @@ def ends_at(argument: str, column: int, value: Size) -> Check:
         yield End(
             argument, tensor, Allowed(value(arguments), value(arguments)), wording, column=column
         )
+
+    return Check(argument, requirements)
+
+
+def rising_from(argument: str, starts: str) -> Check:
+    def requirements(tensor: Any, arguments: Arguments) -> Iterator[Requirement]:
+        wording = "{subject} got {value} in {operand}, out of order or repeated within its row"
+        yield RisingRuns(argument, tensor, Allowed(None, None), wording, starts=arguments[starts])
 
     return Check(argument, requirements)
 

@@ -86,9 +86,10 @@ class Evidence:
 
     def _convict(self, call: Call) -> Culprit | None:
         """A fault stops innocent streams in mid-call too: only a broken rule tells them apart."""
-        for requirement in call.operator.requirements(arguments_of(call)):
+        load = functools.partial(self._operand, call)
+        for noted in call.operator.requirements(arguments_of(call)):
             try:
-                values = self._operand(call, requirement.tensor)
+                requirement, values = noted.with_values(load), load(noted.tensor)
             except UnreadableError as error:
                 self.unreadable[call] = str(error)
                 continue

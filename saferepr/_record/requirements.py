@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -55,6 +56,10 @@ class Requirement:
     allowed: Allowed
     wording: str = "{subject} got {value} in {operand}, which must be {allowed}"
     finite: bool = False
+
+    def with_values(self, load: Callable[[Any], torch.Tensor]) -> Requirement:
+        """The same, with any other operand that it depends on loaded."""
+        return self
 
     def figures(self, values: torch.Tensor) -> torch.Tensor:
         # A uint8 operand could not be compared with -100.
@@ -124,6 +129,25 @@ class Ascending(Requirement):
         *row, column = position
         allowed = Allowed(int(values[(*row, column - 1)]), self.allowed.max)
         return Breach(self, values, int(values[tuple(position)]), position, count, allowed)
+
+
+@dataclass(frozen=True)
+class RisingRuns(Requirement):
+    """Each value is above the one before it, except where a run starts."""
+
+    starts: Any = None
+
+    def with_values(self, load: Callable[[Any], torch.Tensor]) -> Requirement:
+        return replace(self, starts=load(self.starts))
+
+    def bad(self, values: torch.Tensor) -> torch.Tensor:
+        size = values.shape[-1]
+        starts = self.starts.to(values.device).long().clamp(0, size)
+        goes_on = values.new_ones(*values.shape[:-1], size + 1).scatter(-1, starts, 0).bool()
+        return (values.diff(prepend=values[..., :1]) <= 0) & goes_on[..., :size]
+
+    def describe(self, values: torch.Tensor, position: list[int], count: int) -> Breach:
+        return Breach(self, values, int(values[tuple(position)]), position, count, None)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ _MANIFEST = {
     "report": (str, _NONE),
     "frames": [{"location": _LOCATION, "when": str, "variables": dict}],
     "sources": dict,
+    "cells": dict,
     "environment": {"python": str, "argv": [str], "path": [str], "digests": dict},
     "starts": [{"kind": str, "location": _LOCATION, "modes": dict}],
     "skipped": [str],

@@ -14,7 +14,7 @@ from typing import Any
 
 from saferepr._diagnose.diagnosis import Row, row_lines
 from saferepr._errors import SafereprError
-from saferepr._places import PACKAGE, short_path
+from saferepr._places import PACKAGE
 from saferepr._text import listed, one_line, printable
 
 RESULT = "result.json"
@@ -44,10 +44,8 @@ def text_of(result: dict[str, Any]) -> str:
     if error:
         excerpt.append(one_line(f"{error['type']}: {error['message']}", 600))
     rows: list[Row] = []
-    if origin and (at := origin["location"]):
-        rows.append(
-            ("origin", f"NaN or infinity first made at {short_path(at['file'])}:{at['line']}")
-        )
+    if origin and origin["location"]:
+        rows.append(("origin", f"NaN or infinity first made at {result['nan_place']}"))
         rows += [("", f"  {result['nan_text']}")] if result["nan_text"] else []
     elif origin:
         rows.append(("origin", f"{origin['input']} already held NaN or infinity"))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import saferepr
+from saferepr import _places
 from saferepr._diagnose import variables
 from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, headline_of
 from saferepr._diagnose.source_code import source_of
@@ -77,6 +78,7 @@ def _write(
         "in_graph": bool(culprit and culprit.in_graph),
         "frames": [_frame(frame) for frame in frames],
         "sources": {f: text for f in sorted(files) if len(text := source_of(f)) <= _LONGEST_SOURCE},
+        "cells": {file: cell for file in sorted(files) if (cell := _places.cell_name(file))},
         "environment": environment.capture(),
         "starts": plan.starts,
         "skipped": plan.skipped,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from saferepr import _places
 from saferepr._diagnose.source_code import source_of
 from saferepr._diagnose.target import of_traceback
 from saferepr._places import short_path
@@ -35,6 +36,7 @@ class Search:
         environment.restore(file.manifest["environment"])
         make_cuda_mean_cpu()
         torch.set_default_dtype(dtype_named(file.manifest.get("default_dtype", "float32")))
+        _places.cell_name = file.manifest["cells"].get
         for name, source in file.manifest["sources"].items():
             if not source_of(name):  # a notebook's cell, or a file of another machine
                 linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name

@@ -80,8 +80,7 @@ def outcome_of(attempt: Attempt) -> str:
 
 
 def title_of(start: dict[str, Any]) -> str:
-    at = start["location"]
-    return f"the {start['kind']} at {short_path(at['file'])}:{at['line']}"
+    return f"the {start['kind']} at {Location.of(start['location']).short}"
 
 
 def summary_of(attempt: Attempt) -> str:
@@ -178,6 +177,7 @@ def result_of(attempt: Attempt) -> dict[str, Any]:
         "nan_origin": origin.to_dict() if origin else None,
         "from": title_of(attempt.start),
         "excerpt": [str(user), f"  {user.text.strip()}"] if user else [],
+        "nan_place": origin.location.short if origin and origin.location else None,
         "nan_text": origin.location.text.strip() if origin and origin.location else None,
         "stand_ins": attempt.stand_ins,
         "notes": _notes(attempt, outcome),
