@@ -45,9 +45,11 @@ def history_is_on() -> bool:
 
 
 def start_history(entries: int) -> None:
-    torch.cuda.memory._record_memory_history(
-        "all", context=None, stacks="python", max_entries=entries, clear_history=True
-    )
+    """Only allocations matter, so frees are left out where torch can do that."""
+    record: Any = torch.cuda.memory._record_memory_history
+    can_skip = "skip_actions" in inspect.signature(record).parameters
+    skipped = {"skip_actions": ["free_requested", "free_completed"]} if can_skip else {}
+    record("all", context=None, stacks="python", max_entries=entries, clear_history=True, **skipped)
 
 
 def stop_history() -> None:

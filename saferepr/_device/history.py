@@ -12,7 +12,7 @@ import torch
 from saferepr import _torch
 from saferepr._contain import contained
 
-# The host runs about a thousand launches past a fault, and a block takes three entries.
+# The host runs about a thousand launches past a fault, and a block takes up to three entries.
 ENTRIES = 20_000
 
 

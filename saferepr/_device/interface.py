@@ -24,19 +24,29 @@ class UnreadableError(Exception):
     """Device memory cannot be rescued. The message is the reason, for the user."""
 
 
+class Pages(set[int]):
+    """The numbers of the 2 MiB pages that watched calls have met since segments last changed."""
+
+    __slots__ = ("due",)
+
+    def __init__(self) -> None:
+        self.due = 0  # when to look for new segments, in nanoseconds; at once after a new page
+
+
 class Lane(Protocol):
     """The marks of one thread on one stream. A call lies between an odd mark and the next."""
 
     stream: int
     issued: int
+    pages: Pages
 
     def reached(self) -> int:
         """The last mark that the device has passed."""
 
-    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness] | None:
+    def enter(self, operands: Iterable[Span], now: int) -> list[Witness] | None:
         """Queue witnesses of `operands` and an opening mark; None if marks must stand aside.
 
-        `in_use` holds the number of each 2 MiB page that must be ready for rescue.
+        If `pages` is due by `now`, new segments are first made ready for rescue.
         """
 
     def leave(self) -> None:

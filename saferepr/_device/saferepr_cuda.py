@@ -106,7 +106,7 @@ class CudaDevice:
     def _mark_default_stream(self, passed_us: int) -> None:
         self._tick_lane = lane = self._tick_lane or self._new_lane((_DEFAULT_STREAM, 0))
         with self._lock, driver.using(self._index):
-            if lane and not driver.is_capturing(0) and lane.enter((), set()) is not None:
+            if lane and not driver.is_capturing(0) and lane.enter((), 0) is not None:
                 lane.leave()
                 reached = lane.reached()
                 kept = {mark: at for mark, at in self._tick_times.items() if mark >= reached - 1}

@@ -7,17 +7,19 @@ import threading
 from collections.abc import Callable
 from ctypes import c_uint64, create_string_buffer
 from dataclasses import dataclass
-from time import monotonic
+from time import time_ns
 
 import torch
 
 from saferepr import _torch
 from saferepr._device import driver
+from saferepr._device.interface import Pages
 from saferepr._saferepr_untraced import untraced
 
 # The allocator's statistics are slow to read, so once segments stop appearing that is done rarely.
 _EAGER_CHECKS = 100
-_SECONDS_BETWEEN_CHECKS = 0.01
+_NS_BETWEEN_CHECKS = 10_000_000
+_NEVER = 1 << 63
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,7 @@ class Export:
 class Exports:
     def __init__(self, index: int) -> None:
         self.by_address: dict[int, Export] = {}
-        self.pages: set[int] = set()  # those of 2 MiB that are known to lie in exported segments
-        self.due = 0.0
+        self.pages = Pages()
         self._index = index
         self._counters: object = None
         self._eager = 0
@@ -47,7 +48,7 @@ class Exports:
         @functools.wraps(empty_cache)
         def empty_and_forget() -> None:
             empty_cache()
-            self.pages, self.due = set(), 0.0
+            self.pages.clear()
 
         return empty_and_forget
 
@@ -55,20 +56,20 @@ class Exports:
         """Export the segments that are new. Returns how many allocations torch has made."""
         with self._lock:
             self._eager -= 1
-            self.due = 0.0 if self._eager > 0 else monotonic() + _SECONDS_BETWEEN_CHECKS
+            self.pages.due = 0 if self._eager > 0 else time_ns() + _NS_BETWEEN_CHECKS
             try:
                 stats = _torch.memory_stats(self._index)
                 counters = stats["num_device_alloc"], stats["num_device_free"]
                 if counters != self._counters:
-                    self._counters, self.due, self._eager = counters, 0.0, _EAGER_CHECKS
+                    self._counters, self.pages.due, self._eager = counters, 0, _EAGER_CHECKS
                     untraced(self._export_all)
             except RuntimeError:  # only torch's own allocator has segments
-                self.due = float("inf")
+                self.pages.due = _NEVER
                 return 0
             return int(stats["allocation"]["all"]["allocated"])
 
     def _export_all(self) -> None:
-        self.pages = set()
+        self.pages.clear()
         self.by_address = {
             segment["address"]: self._export(segment["address"])
             for segment in _torch.segments()

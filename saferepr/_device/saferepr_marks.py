@@ -6,7 +6,6 @@ import mmap
 import threading
 from collections.abc import Iterable
 from ctypes import addressof, byref, c_char, c_int, c_size_t, c_uint64, c_void_p
-from time import monotonic
 
 from saferepr._device import driver
 from saferepr._device.interface import WITNESS_LIMIT, Span, Witness
@@ -60,7 +59,7 @@ class Arena:
 
 class CudaLane:
     def __init__(self, index: int, stream: int, word: int, arena: Arena, exports: Exports) -> None:
-        self.stream, self.issued = stream, 0
+        self.stream, self.issued, self.pages = stream, 0, exports.pages
         # Ready-made arguments: converting them at each call would cost as much as the call.
         self._stream = c_void_p(stream)
         self._word, self._arena, self._exports = word, arena, exports
@@ -75,35 +74,35 @@ class CudaLane:
         word = self._arena.words[self._word]
         return self.issued - ((self.issued - word) & _WORD)
 
-    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness] | None:
-        cuda, stream, arena, exports = self._cuda, self._stream, self._arena, self._exports
+    def enter(self, operands: Iterable[Span], now: int) -> list[Witness] | None:
+        cuda, stream = self._cuda, self._stream
         # Autograd's threads have no context, and an operand need not be on the current device.
         cuda.cuCtxGetCurrent(self._out)
-        self._elsewhere = self._out[0] != self._context.value
-        if self._elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
+        self._elsewhere = elsewhere = self._out[0] != self._context.value
+        if elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
             return None
         try:
             if self.stream:  # the default stream cannot be captured
                 status = cuda.cuStreamIsCapturing(stream, self._capturing)
                 if not status and self._capturing[0]:
                     return None
-            if in_use and (monotonic() > exports.due or not in_use <= exports.pages):
-                exports.refresh()
-                exports.pages |= in_use
+            if now > self.pages.due:
+                self._exports.refresh()
             self.issued = opening = self.issued + 1 | 1
             witnesses = []
             for address, size in operands:
+                arena = self._arena
                 if (at := arena.claim(size, self, opening + 1)) is not None and (
                     not cuda.cuMemcpyDtoHAsync_v2(arena.address + at, address, size, stream)
                 ):
                     witnesses.append((address, arena.memory[at : at + size]))
             status = self._write(stream, self._target, opening & _WORD, 0)
             if status and status not in driver.STICKY:
-                arena.failure = f"the driver refused them with error {status}"
+                self._arena.failure = f"the driver refused them with error {status}"
                 return None
             return witnesses
         finally:
-            if self._elsewhere:
+            if elsewhere:
                 cuda.cuCtxPopCurrent_v2(self._out)
 
     def leave(self) -> None:

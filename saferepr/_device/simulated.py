@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from saferepr import _torch
 from saferepr._device import devices
 from saferepr._device.history import now_us
-from saferepr._device.interface import Health, Span, UnreadableError, Witness
+from saferepr._device.interface import Health, Pages, Span, UnreadableError, Witness
 
 NAME = "sim"
 _ASSERT = "device-side assert triggered"
@@ -29,11 +29,12 @@ class SimulatedLane:
 
     def __init__(self, device: SimulatedDevice) -> None:
         self._device, self.issued, self._reached = device, 0, 0
+        self.pages = Pages()
 
     def reached(self) -> int:
         return self._reached
 
-    def enter(self, operands: Iterable[Span], in_use: set[int]) -> list[Witness]:
+    def enter(self, operands: Iterable[Span], now: int) -> list[Witness]:
         self.leave()
         return [(at, memoryview(bytearray(ctypes.string_at(at, size)))) for at, size in operands]
 

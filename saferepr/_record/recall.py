@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import UserDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from saferepr._places import Location
 from saferepr._record.saferepr_notes import UNKNOWN, Held
 from saferepr._record.saferepr_slots import UNBOUND
+from saferepr._record.saferepr_stack import outermost_first
 from saferepr._record.saferepr_wrappers import Call
 from saferepr._record.views import View
 
@@ -56,8 +58,8 @@ def recall(note: Any) -> Any:
     if kind is Held:
         return note.value
     if kind is tuple:
-        address, dtype, shape, *rest = note
-        return View(address, dtype, tuple(shape), *rest)
+        address, strides, (dtype, shape, device, requires_grad) = note
+        return View(address, dtype, tuple(shape), strides, device, requires_grad)
     if kind is list:
         return Container(note[0], note[1], [recall(item) for item in note[2]])
     if kind is weakref.ref:
@@ -103,20 +105,30 @@ class ModuleCall:
 
 def scopes_of(call: Call) -> list[Scope]:
     """Outermost first."""
-    return [
-        Scope(code, Location.at(code, at), _variables(names, notes), space)
-        for code, at, names, notes, space in call.stack[0]
-    ]
+    return [_scope(*entry) for entry in outermost_first(call.stack) if isinstance(entry, tuple)]
 
 
-def _variables(names: list[str], notes: list[Any]) -> dict[str, Any]:
+def _scope(
+    code: CodeType,
+    offset: int,
+    names: Sequence[str] = (),
+    notes: Sequence[Any] = (),
+    namespace: dict[str, Any] | None = None,
+) -> Scope:
     values = zip(names, map(recall, notes), strict=True)
-    return {name: value for name, value in values if value is not UNBOUND and name.isidentifier()}
+    bound = {name: value for name, value in values if value is not UNBOUND and name.isidentifier()}
+    return Scope(code, Location.at(code, offset), bound, namespace)
 
 
 def module_calls_of(call: Call) -> list[ModuleCall]:
     """The outermost and the innermost, as far as they are still alive."""
-    found = [(callers, [*map(recall, notes)]) for callers, notes in call.stack[1]]
+    found: list[tuple[int, list[Any]]] = []
+    callers = 0
+    for entry in outermost_first(call.stack):
+        if isinstance(entry, tuple):
+            callers += 1
+        else:
+            found[1:] = [(callers, [*map(recall, entry)])]
     return [
         ModuleCall(parts[0], parts[1], parts[2], callers)
         for callers, parts in found

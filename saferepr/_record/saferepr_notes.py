@@ -3,7 +3,7 @@
 A note is one of:
 
 - a number, string or other plain value, as it is;
-- for a tensor, the tuple (address, dtype, shape, strides, device, requires_grad);
+- for a tensor, the tuple (address, strides, (dtype, shape, device, requires_grad));
 - for a small tuple, list or mapping, the list [type, keys or None, notes of its items];
 - a weak reference to any other object, or UNKNOWN; for a variable without a value, UNBOUND;
 - Held, around an object that is kept on purpose.
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections import UserDict
 from collections.abc import Iterable
+from operator import attrgetter
 from types import CellType
 from typing import Any
 from weakref import ref
@@ -20,20 +21,22 @@ from weakref import ref
 import torch
 
 from saferepr import _torch
+from saferepr._device.interface import Pages
 from saferepr._record.saferepr_slots import UNBOUND
 from saferepr._saferepr_untraced import untraced
 
 UNKNOWN = object()
 
-_PLAIN, _TENSOR, _SEQUENCE, _DICT, _USER_DICT, _WEAK, _CELL, _OPAQUE = range(8)
 _PLAIN_TYPES = (
-    *(int, float, bool, complex, str, type(None), range),
+    *(int, float, bool, complex, str, type(None), range, type(UNBOUND)),
     *(torch.dtype, torch.device, torch.Size, torch.layout),
 )
+_PLAIN, _TENSOR, _SEQUENCE, _DICT, _USER_DICT, _WEAK, _CELL, _OPAQUE = range(8)
 _MOST_ITEMS = (32, 12, 4, -1)  # by depth
 _MOST_TYPES = 4096
 _COMPLEX = frozenset((torch.complex32, torch.complex64, torch.complex128))
 _address_of = _torch.address_of
+_attributes_of = attrgetter("dtype", "shape", "device", "requires_grad")
 
 
 class Held:
@@ -75,38 +78,34 @@ class _Kinds(dict[type, int]):
 _kinds = _Kinds()
 
 
-def note_all(values: Iterable[Any], in_use: set[int], depth: int = 0) -> list[Any]:
-    """A note of each value. Adds to `in_use` the number of each 2 MiB page of device memory met.
-
-    Call it with torch functions disabled.
-    """
+def note_all(values: Iterable[Any], pages: Pages, depth: int = 0) -> list[Any]:
+    """A note of each value. Call it with torch functions disabled."""
     notes: list[Any] = []
     for value in values:
-        kind = _kinds[type(value)]
-        if kind == _CELL:
+        if (kind := _kinds[type(value)]) == _CELL:
             value = _contents(value)
             kind = _kinds[type(value)]
-        if kind == _PLAIN:
-            notes.append(value)
-        elif kind == _TENSOR:
+        if kind == _TENSOR:
             try:
-                at, dtype, device = _address_of(value), value.dtype, value.device
-                if dtype in _COMPLEX and value.is_conj():
+                at, attributes = _address_of(value), _attributes_of(value)
+                if at >> 21 not in pages and not value.is_cpu:
+                    pages.add(at >> 21)
+                    pages.due = 0
+                if attributes[0] in _COMPLEX and value.is_conj():
                     at = 0  # its bytes are not its values
-                notes.append((at, dtype, value.shape, value.stride(), device, value.requires_grad))
+                notes.append((at, value.stride(), attributes))
             except RuntimeError:  # sparse, nested, or inside a functorch transform
-                notes.append(_note_without_memory(value))
-                continue
-            if not value.is_cpu:
-                in_use.add(at >> 21)
+                notes.append((0, None, _attributes_of(value)) if value.is_sparse else UNKNOWN)
+        elif kind == _PLAIN:
+            notes.append(value)
         elif kind == _WEAK:
             notes.append(ref(value))
         elif kind == _SEQUENCE and len(value) <= _MOST_ITEMS[depth]:
-            notes.append([type(value), None, note_all(value, in_use, depth + 1)])
+            notes.append([type(value), None, note_all(value, pages, depth + 1)])
         elif kind in (_DICT, _USER_DICT):
-            notes.append(_note_mapping(value, kind, in_use, depth))
+            notes.append(_note_mapping(value, kind, pages, depth))
         else:
-            notes.append(UNBOUND if value is UNBOUND else UNKNOWN)
+            notes.append(UNKNOWN)
     return notes
 
 
@@ -121,13 +120,7 @@ def _contents(cell: CellType) -> Any:
         return UNBOUND
 
 
-def _note_without_memory(tensor: torch.Tensor) -> Any:
-    return (
-        (0, tensor.dtype, tensor.shape, None, tensor.device, False) if tensor.is_sparse else UNKNOWN
-    )
-
-
-def _note_mapping(mapping: Any, kind: int, in_use: set[int], depth: int) -> Any:
+def _note_mapping(mapping: Any, kind: int, pages: Pages, depth: int) -> Any:
     """Goes around the mapping's own methods, which are the user's code."""
     items = mapping if kind == _DICT else object.__getattribute__(mapping, "__dict__").get("data")
     if not isinstance(items, dict) or dict.__len__(items) > _MOST_ITEMS[depth]:
@@ -138,4 +131,4 @@ def _note_mapping(mapping: Any, kind: int, in_use: set[int], depth: int) -> Any:
     for key in pairs:
         if _kinds[type(key)] != _PLAIN:
             return UNKNOWN
-    return [type(mapping), list(pairs), note_all(pairs.values(), in_use, depth + 1)]
+    return [type(mapping), list(pairs), note_all(pairs.values(), pages, depth + 1)]

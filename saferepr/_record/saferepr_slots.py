@@ -12,7 +12,12 @@ from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Any
 
-UNBOUND = object()
+
+class _Unbound:
+    """The value of a variable that has none."""
+
+
+UNBOUND = _Unbound()
 
 # Gives the values of a frame that is on a stack: this thread's, or that of one that waits for it.
 Reader = Callable[[FrameType], list[Any]]
@@ -63,7 +68,17 @@ def reader_of(code: CodeType, only: Collection[str] | None = None) -> tuple[list
         first = _first_slot(frame)
         return [_objects[first + n] if _words[first + n] else UNBOUND for n in places]
 
-    return names, read_slots if _READS_SLOTS else reader_by_name(names)
+    def read_leading_slots(frame: FrameType) -> list[Any]:
+        first = _first_slot(frame)
+        addresses = _words[first : first + count]
+        if 0 not in addresses:
+            return _objects[first : first + count]
+        return [_objects[n] if address else UNBOUND for n, address in enumerate(addresses, first)]
+
+    count = len(places)
+    if not _READS_SLOTS:
+        return names, reader_by_name(names)
+    return names, read_leading_slots if places == list(range(count)) else read_slots
 
 
 def reader_by_name(names: list[str]) -> Reader:

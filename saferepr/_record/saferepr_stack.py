@@ -9,6 +9,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from saferepr import _torch
+from saferepr._device.interface import Pages
 from saferepr._places import Owner, owner_of
 from saferepr._record.saferepr_notes import hold_all, note_all
 from saferepr._record.saferepr_slots import reader_by_name, reader_of
@@ -21,19 +22,16 @@ _SKIP, _PLACE, _VARIABLES, _MODULE_CALL, _STOP = range(5)
 _MOST_PLANS = 20_000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-# Code, offset, then the names and notes of its variables, and its globals if they are a module's.
-NotedFrame = tuple[CodeType, int, Any, Any, dict[str, Any] | None]
-# How many noted frames lie outside the call, then the notes of the module, args and kwargs.
-NotedModule = tuple[int, list[Any]]
-# Both outermost first. Of the modules, only the outermost and the innermost.
-NotedStack = tuple[tuple[NotedFrame, ...], tuple[NotedModule, ...]]
+# Code and offset; with variables, also their names and notes, and its module's globals.
+NotedFrame = tuple[Any, ...]
+# Innermost first. A module's call is the list of the notes of the module, args and kwargs.
+NotedStack = list["NotedFrame | list[Any] | _Callers"]
 # The role, the code, the names of its variables, their reader, its module's globals, and whether
 # its callers stand still.
 _Plan = tuple[int, CodeType, list[str], Any, dict[str, Any] | None, bool]
 
 _plans: dict[int, _Plan] = {}  # by id, since hashing code is slow
-_NOTHING: NotedStack = (), ()
-_backward = -1, _NOTHING
+_backward: tuple[int, NotedStack] = -1, []
 
 
 class _Callers:
@@ -42,8 +40,9 @@ class _Callers:
     It is kept as the frame's trace function: nothing else lives exactly as long as the frame does.
     """
 
-    __slots__ = ("stack",)
+    __slots__ = ("stack", "start")
     stack: NotedStack
+    start: int
 
     def __call__(self, frame: FrameType, event: str, arg: object) -> None:
         return None
@@ -90,44 +89,39 @@ def _plan(frame: FrameType) -> _Plan:
     return plan
 
 
-def note_stack(frame: FrameType | None, in_use: set[int], hold: bool = False) -> NotedStack:
+def note_stack(frame: FrameType | None, pages: Pages, hold: bool = False) -> NotedStack:
     """With `hold` the objects themselves are kept, for an error that is about to be raised."""
     note = hold_all if hold else note_all
-    frames, modules = _NOTHING
-    met, calls = [], 0
+    stack: NotedStack = []
     while frame is not None:
         plan = _plans.get(id(frame.f_code)) or untraced(_plan, frame)
-        if (role := plan[0]) == _STOP:
+        if (role := plan[0]) == _SKIP:
+            pass
+        elif role == _PLACE:
+            stack.append((plan[1], frame.f_lasti))
+        elif role == _STOP:
             break
-        if role != _SKIP:
-            callers: Any = frame.f_trace
-            is_known = type(callers) is _Callers and not hold
-            if not (is_known and role == _MODULE_CALL):  # a module's call keeps its own note too
-                met.append((frame, plan))
-                calls += role == _MODULE_CALL
-            if is_known:
-                frames, modules = callers.stack
-                break
+        else:
+            _, code, names, read, home, still = plan
+            if role == _VARIABLES:
+                namespace = frame.f_globals  # any but a module's must be free to go
+                kept = namespace if namespace is home or hold else None
+                stack.append((code, frame.f_lasti, names, note(read(frame), pages), kept))
+            if still and not hold:
+                callers: Any = frame.f_trace
+                if type(callers) is _Callers:
+                    stack.append(callers)
+                    break
+                if callers is None:
+                    frame.f_trace = callers = _Callers()
+                    callers.stack, callers.start = stack, len(stack)
+            if role == _MODULE_CALL:
+                stack.append(note(read(frame), pages))
         frame = frame.f_back
-    whole = True  # whether `modules` is right for a call from the frame at hand
-    for frame, (role, code, names, read, home, still) in reversed(met):
-        if role == _MODULE_CALL:
-            calls -= 1
-            if whole := not (calls and modules):  # the outermost or the innermost
-                modules = (*modules[:1], (len(frames), note(read(frame), in_use)))
-        if still and whole and not hold and frame.f_trace is None:
-            frame.f_trace = callers = _Callers()
-            callers.stack = frames, modules
-        if role == _PLACE:
-            frames += ((code, frame.f_lasti, (), (), None),)
-        elif role == _VARIABLES:
-            namespace = frame.f_globals  # any but a module's must be free to go
-            kept = namespace if namespace is home or hold else None
-            frames += ((code, frame.f_lasti, names, note(read(frame), in_use), kept),)
-    return frames, modules
+    return stack
 
 
-def note_backward(task: int, in_use: set[int], hold: bool = False) -> NotedStack:
+def note_backward(task: int, pages: Pages, hold: bool = False) -> NotedStack:
     """Autograd's threads have no stack: this is that of the one thread that waits for them."""
     global _backward
     if _backward[0] == task and not hold:
@@ -135,7 +129,19 @@ def note_backward(task: int, in_use: set[int], hold: bool = False) -> NotedStack
     tops = sys._current_frames()
     waiting = [top for top in tops.values() if top.f_code.co_name == _torch.RUN_BACKWARD]
     tops.clear()  # it holds this very frame
-    noted = note_stack(waiting[0], in_use, hold) if len(waiting) == 1 else _NOTHING
+    noted = note_stack(waiting[0], pages, hold) if len(waiting) == 1 else []
     if not hold:
         _backward = task, noted
     return noted
+
+
+def outermost_first(stack: NotedStack) -> list[NotedFrame | list[Any]]:
+    """The frames and module calls of `stack`, with those that it shares with earlier calls."""
+    entries: list[NotedFrame | list[Any]] = []
+    waiting = stack[::-1]
+    while waiting:
+        if isinstance(entry := waiting.pop(), _Callers):
+            waiting += entry.stack[entry.start :][::-1]
+        else:
+            entries.append(entry)
+    return entries[::-1]

@@ -17,7 +17,7 @@ import torch
 from saferepr import _torch
 from saferepr._contain import swallow
 from saferepr._device.devices import known
-from saferepr._device.interface import WITNESS_LIMIT, Device, Lane, Span, Witness
+from saferepr._device.interface import WITNESS_LIMIT, Device, Lane, Pages, Span, Witness
 from saferepr._record.saferepr_notes import Held, hold_all, note_all
 from saferepr._record.saferepr_slots import reader_of
 from saferepr._record.saferepr_stack import NotedStack, note_backward, note_stack
@@ -29,17 +29,15 @@ class Call:
     """A watched call, as notes. It holds no device tensor, frame or module alive."""
 
     __slots__ = (
-        *("args", "autocast", "backward", "device", "ended", "grad", "inference"),
-        *("kwargs", "mark", "operator", "stack", "started", "witnesses"),
+        *("args", "backward", "device", "ended", "kwargs", "mark"),
+        *("modes", "operator", "stack", "started", "witnesses"),
     )
     args: list[Any]
     kwargs: dict[str, Any]
     stack: NotedStack
     operator: Operator
     device: Device
-    autocast: torch.dtype | None
-    grad: bool
-    inference: bool
+    modes: tuple[bool, bool, torch.dtype | None]  # grad, inference, autocast
     backward: bool
     witnesses: list[Witness]
     mark: int  # the opening one
@@ -49,6 +47,8 @@ class Call:
 
 # Given the operator, its arguments and a way to note the call, returns the error to raise.
 Guard = Callable[[Operator, tuple[Any, ...], dict[str, Any], Callable[[], Call]], Exception | None]
+
+_CALLS_BEFORE_PRUNING = 12  # dropping several at once is cheaper
 
 ledger: dict[Lane, deque[Call]] = {}
 watching = False
@@ -117,7 +117,7 @@ def _ask_guard(
     caller = sys._getframe(1).f_back
 
     def note() -> Call:
-        call = _note_context(operator, device, caller, set(), hold=True)
+        call = _note_context(operator, device, caller, Pages(), hold=True)
         call.args = hold_all(args)
         call.kwargs = dict(zip(kwargs, hold_all(kwargs.values()), strict=True))
         return call
@@ -132,26 +132,26 @@ def _enter(
         return None
     if device.error is not None or (lane := device.lane()) is None:
         return None
-    in_use: set[int] = set()
-    call = _note_context(operator, device, sys._getframe(1).f_back, in_use)
-    call.args = notes = note_all(args, in_use)
-    call.kwargs = kwargs and dict(zip(kwargs, note_all(kwargs.values(), in_use), strict=True))
+    pages = lane.pages
+    call = _note_context(operator, device, sys._getframe(1).f_back, pages)
+    call.args = notes = note_all(args, pages)
+    call.kwargs = kwargs and dict(zip(kwargs, note_all(kwargs.values(), pages), strict=True))
     spans: list[Span] = []
+    call.started = call.ended = now = time_ns()
     if call.backward:  # it repeats forward's checks, on operands that are ready for rescue
-        in_use.clear()
+        now = 0
     else:
         for place in operator.checked:
             if place < len(args):
                 _keep_operands(args, notes, place, spans)
             elif (name := operator.names[place]) in kwargs:
                 _keep_operands(kwargs, call.kwargs, name, spans)
-    call.started = call.ended = time_ns()
-    if (witnesses := lane.enter(spans, in_use)) is None:
+    if (witnesses := lane.enter(spans, now)) is None:
         return None
     call.witnesses, call.mark = witnesses, lane.issued
     calls = ledger.get(lane) or ledger.setdefault(lane, deque())
     calls.append(call)
-    if len(calls) > 2:
+    if len(calls) > _CALLS_BEFORE_PRUNING:
         # The last call that the device has left stays, as the near end of an unknown fault's span.
         reached = lane.reached()
         while len(calls) > 1 and calls[1].mark < reached:
@@ -178,36 +178,29 @@ def _keep_operands(values: Any, notes: Any, place: int | str, spans: list[Span])
         if tensor.is_cpu:
             notes[place] = Held(tensor.detach().clone())
             return
-        address, dtype, shape, strides, _, _ = note
+        address, strides, (dtype, shape, _, _) = note
         last = sum(map(mul, shape, strides)) - sum(strides)
         if 0 not in shape and (span := (last + 1) * dtype.itemsize) <= WITNESS_LIMIT:
             spans.append((address, span))
 
 
 def _note_context(
-    operator: Operator,
-    device: Device,
-    caller: FrameType | None,
-    in_use: set[int],
-    hold: bool = False,
+    operator: Operator, device: Device, caller: FrameType | None, pages: Pages, hold: bool = False
 ) -> Call:
     call = Call()
     call.operator, call.device = operator, device
     task = _torch.backward_task()
     call.backward = task >= 0
     if caller is None and call.backward:
-        call.stack = note_backward(task, in_use, hold)
-        call.grad, call.inference, call.autocast = True, False, None
+        call.stack, call.modes = note_backward(task, pages, hold), (True, False, None)
         return call
-    call.stack = frames, modules = note_stack(caller, in_use, hold)
+    call.stack = note_stack(caller, pages, hold)
     if call.backward:  # a hook, or a checkpoint that runs again
-        outer_frames, outer_modules = note_backward(task, in_use, hold)
-        modules = tuple([(callers + len(outer_frames), notes) for callers, notes in modules])
-        call.stack = outer_frames + frames, modules or outer_modules
-    call.grad, call.inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        call.stack = call.stack + note_backward(task, pages, hold)
     in_autocast = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
-    call.autocast = _autocast_dtype(operator, caller) if in_autocast else None
+    autocast = _autocast_dtype(operator, caller) if in_autocast else None
+    call.modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
     return call
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from saferepr import _places
+from saferepr._device.interface import Pages
 from saferepr._diagnose.source_code import parse, source_of
 from saferepr._errors import SafereprError
 from saferepr._record.recall import Scope, is_missing, leaves, recall
@@ -49,7 +50,7 @@ def _best(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     values = dict(then)
     for name, value in then.items():
         if name in now and is_missing(value):
-            present = recall(note_all([now[name]], set())[0])
+            present = recall(note_all([now[name]], Pages())[0])
             if value is UNKNOWN or (_views(value) and _views(value) == _views(present)):
                 values[name] = now[name]
     return values

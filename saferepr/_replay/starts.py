@@ -69,7 +69,8 @@ def plan_starts(target: Target, culprit: Culprit | None) -> Plan:
 
 def _modes(call: Call | None) -> dict[str, Any]:
     if call:
-        grad, inference, autocast = call.grad or call.backward, call.inference, call.autocast
+        grad, inference, autocast = call.modes
+        grad = grad or call.backward
     else:
         grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         autocast = _current_autocast()

@@ -115,7 +115,7 @@ def test_when_the_history_has_lost_the_fault_nothing_later_is_called_rescued():
     fault = prepare_fault()
     fault()
     late = torch.empty(3, device="cuda")
-    for _ in range(10_000):
+    for _ in range(25_000):
         torch.empty(300, device="cuda")
     surface()
     assert saferepr.source(late) in ("unsure", "uncomputed")
