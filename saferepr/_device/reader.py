@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import json
 import mmap
 import os
@@ -19,6 +20,7 @@ _START_SECONDS = 5.0
 _ANSWER_SECONDS = 3.0
 _PIECE = 2 << 20  # the window holds two, so that both processes copy at once
 _SMALL = 1 << 16
+_HUGE_PAGE = 2 << 20
 _OUT_OF_MEMORY = 2
 # A virtual environment's launcher on Windows is another process than the Python that it starts.
 _PYTHON = getattr(sys, "_base_executable", None) if sys.platform == "win32" else None
@@ -39,6 +41,15 @@ _readers: list[Reader] = []
 def _close_all() -> None:
     for reader in _readers:
         reader.close()
+
+
+def _ask_for_huge_pages(memory: memoryview) -> None:
+    """Touching fresh memory one small page at a time takes longer than all the copying."""
+    if len(memory) >= _HUGE_PAGE and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        lead = -address % _HUGE_PAGE
+        whole = (len(memory) - lead) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + lead), ctypes.c_size_t(whole), advice)
 
 
 class Reader:
@@ -96,6 +107,7 @@ class Reader:
         self.chunks.add(key)
 
     def read(self, key: str, offset: int, into: memoryview) -> None:
+        _ask_for_huge_pages(into)
         window = self._window if len(into) > _SMALL else None
         filled: tuple[memoryview, memoryview] | None = None
         for start in range(0, len(into), _PIECE):
