@@ -56,12 +56,17 @@ def main():
         peak.write("5")
     before, kept = resident("VmRSS"), []
     rescue = seconds(lambda: kept.append(saferepr.recover(weights)))
+    growth = (resident("VmHWM") - before) / RESCUED_BYTES
+    copying = seconds(lambda: [tensor.clone() for tensor in kept[0]])
+    kept.clear()
+    again = seconds(lambda: saferepr.recover(weights), 5)
     print("\n| Measure | Result |\n| --- | --- |")
     print(f"| The first dead tensor, which starts the reader | {first * 1e3:.0f} ms |")
     print(f"| 200 dead tensors after that | {listing * 1e3:.0f} ms |")
-    print(f"| `recover` of 1 GiB | {RESCUED_BYTES / rescue / 1e9:.1f} GB/s |")
-    growth = (resident("VmHWM") - before) / RESCUED_BYTES
-    print(f"| Its peak memory, against the result | {growth:.2f} |")
+    print(f"| `recover` of 1 GiB, the first time | {RESCUED_BYTES / rescue / 1e9:.1f} GB/s |")
+    print(f"| A plain copy of its result | {RESCUED_BYTES / copying / 1e9:.1f} GB/s |")
+    print(f"| `recover` of 1 GiB, again | {RESCUED_BYTES / again / 1e9:.1f} GB/s |")
+    print(f"| Peak memory of `recover`, against the result | {growth:.2f} |")
     print(f"| `import saferepr` | {import_seconds() * 1e3:.1f} ms |")
     saferepr.uninstall()
 
