@@ -34,9 +34,13 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
+def _accepts(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
 def segments() -> list[dict[str, Any]]:
     snapshot: Any = torch.cuda.memory_snapshot
-    can_skip_traces = "include_traces" in inspect.signature(snapshot).parameters
+    can_skip_traces = _accepts(snapshot, "include_traces")
     return list(snapshot(include_traces=False) if can_skip_traces else snapshot())
 
 
@@ -47,7 +51,7 @@ def history_is_on() -> bool:
 def start_history(entries: int) -> None:
     """Only allocations matter, so frees are left out where torch can do that."""
     record: Any = torch.cuda.memory._record_memory_history
-    can_skip = "skip_actions" in inspect.signature(record).parameters
+    can_skip = _accepts(record, "skip_actions")
     skipped = {"skip_actions": ["free_requested", "free_completed"]} if can_skip else {}
     record("all", context=None, stacks="python", max_entries=entries, clear_history=True, **skipped)
 

@@ -40,7 +40,7 @@ def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitSta
     if not torch.cuda.is_initialized() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
         return
     user = diagnosis.to_dict()["user"]
-    where = f" ({Location(**user).short})" if user else ""
+    where = f" ({Location.of(user).short})" if user else ""
     entry = Node(headline_of(diagnosis) + where, functools.partial(_facts, diagnosis))
     traceback = error.__traceback__ if error else None
     positions = of_frame(frame).positions + of_traceback(traceback).positions
@@ -59,7 +59,7 @@ def _facts(diagnosis: Diagnosis) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for key in ("user", "after", "before", "surfaced"):
         if found[key]:
-            facts["culprit" if key == "user" else key] = Text(str(Location(**found[key])))
+            facts["culprit" if key == "user" else key] = Text(str(Location.of(found[key])))
     for key in ("operator", "module", "operand", "value", "position", "hint"):
         if found[key] is not None:
             facts[key] = Text(str(found[key]))

@@ -122,13 +122,14 @@ def _scope(
 
 def module_calls_of(call: Call) -> list[ModuleCall]:
     """The outermost and the innermost, as far as they are still alive."""
-    found: list[tuple[int, list[Any]]] = []
+    noted: list[tuple[int, list[Any]]] = []
     callers = 0
     for entry in outermost_first(call.stack):
         if isinstance(entry, tuple):
             callers += 1
         else:
-            found[1:] = [(callers, [*map(recall, entry)])]
+            noted.append((callers, entry))
+    found = [(callers, [*map(recall, notes)]) for callers, notes in noted[:1] + noted[1:][-1:]]
     return [
         ModuleCall(parts[0], parts[1], parts[2], callers)
         for callers, parts in found

@@ -68,17 +68,7 @@ def reader_of(code: CodeType, only: Collection[str] | None = None) -> tuple[list
         first = _first_slot(frame)
         return [_objects[first + n] if _words[first + n] else UNBOUND for n in places]
 
-    def read_leading_slots(frame: FrameType) -> list[Any]:
-        first = _first_slot(frame)
-        addresses = _words[first : first + count]
-        if 0 not in addresses:
-            return _objects[first : first + count]
-        return [_objects[n] if address else UNBOUND for n, address in enumerate(addresses, first)]
-
-    count = len(places)
-    if not _READS_SLOTS:
-        return names, reader_by_name(names)
-    return names, read_leading_slots if places == list(range(count)) else read_slots
+    return names, read_slots if _READS_SLOTS else reader_by_name(names)
 
 
 def reader_by_name(names: list[str]) -> Reader:

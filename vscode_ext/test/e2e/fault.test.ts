@@ -86,6 +86,7 @@ scenario("odd paths, PYTHONPATH and sitecustomize work, in the replay too", asyn
   assert.equal((await editor.marks())[0]?.[1], HEADLINE);
 
   await editor.selectFrame("train", SURFACED);
+  await editor.cursorOn("train.py", SURFACED);
   await editor.stopDebugging();
   await eventually(() => assert.deepEqual(scene.server.leftovers(), []));
 });
