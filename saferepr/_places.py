@@ -106,10 +106,14 @@ class Location:
         return f"{self.short} in {self.function}"
 
 
+def has_graph(code: CodeType) -> bool:
+    return any(name.startswith(_GRAPH) for name in code.co_names)
+
+
 def _is_in_graph(code: CodeType, offset: int) -> bool:
     """Dynamo's code loads a graph by a name of its own, calls it, and stores what it returns."""
     inside = False
-    if any(name.startswith(_GRAPH) for name in code.co_names):
+    if has_graph(code):
         for step in itertools.takewhile(lambda at: at.offset < offset, dis.get_instructions(code)):
             name = step.argval if isinstance(step.argval, str) else ""
             inside = name.startswith(_GRAPH) or (inside and not name.startswith("graph_out"))

@@ -64,8 +64,14 @@ def history(index: int) -> list[dict[str, Any]]:
     return list(torch.cuda.memory._snapshot()["device_traces"][index])
 
 
-def keys_below_wrappers() -> Any:
-    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+def keys_of_the_cpu() -> Any:
+    return _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+
+def keys_below_wrappers(keys: Any) -> tuple[Any, bool]:
+    """Those of a call's dispatch keys, and whether all its tensors are plain ones on the CPU."""
+    below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return below, below.raw_repr() == keys_of_the_cpu().raw_repr()
 
 
 def schema_of(overload: Any) -> Any:

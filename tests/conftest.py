@@ -57,3 +57,9 @@ def clean_environment(monkeypatch, tmp_path):
 @pytest.fixture
 def programs(tmp_path):
     return Programs(tmp_path)
+
+
+@pytest.fixture(params=["marks at once", "marks late"])
+def either_pace(request, monkeypatch):
+    """A call is noted in full only if its closing mark is late. A GPU keeps its own pace."""
+    monkeypatch.setenv("CUDARIG_LAG", "40" if request.param == "marks late" else "0")

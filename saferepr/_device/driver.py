@@ -69,6 +69,12 @@ def uuid(index: int) -> str:
     return raw.raw.hex()
 
 
+def device_count() -> int:
+    count = c_int()
+    cuda().cuDeviceGetCount(byref(count))
+    return count.value
+
+
 def has_context(index: int) -> bool:
     flags, active = c_uint(), c_int()
     status = cuda().cuDevicePrimaryCtxGetState(index, byref(flags), byref(active))

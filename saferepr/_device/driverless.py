@@ -37,7 +37,7 @@ class DriverlessDevice:
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
-    def lane(self) -> None:
+    def lane(self, thread: int) -> None:
         return None
 
     def passed_unwatched(self, stream: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Protocol
 
@@ -11,7 +11,7 @@ import torch
 WITNESS_LIMIT = 1 << 20
 
 Span = tuple[int, int]  # address, size
-Witness = tuple[int, memoryview]  # address, and the host's copy of the bytes there
+Witness = tuple[int, int, memoryview, int]  # a span, and the memory and offset of the host's copy
 
 
 class Health(Enum):
@@ -39,18 +39,19 @@ class Lane(Protocol):
     stream: int
     issued: int
     pages: Pages
+    last_used: int  # nanoseconds
+
+    def prepare_rescue(self) -> None:
+        """Make new segments ready for rescue. Slow, and useless once an error has surfaced."""
 
     def reached(self) -> int:
         """The last mark that the device has passed."""
 
-    def enter(self, operands: Iterable[Span], now: int) -> list[Witness] | None:
-        """Queue witnesses of `operands` and an opening mark; None if marks must stand aside.
+    def enter(self, operands: Sequence[Span]) -> list[Witness] | None:
+        """Queue witnesses of `operands` and an opening mark; None if marks must stand aside."""
 
-        If `pages` is due by `now`, new segments are first made ready for rescue.
-        """
-
-    def leave(self) -> None:
-        """Queue the closing mark."""
+    def leave(self) -> bool:
+        """Queue the closing mark, and tell whether it has landed already."""
 
 
 class Device(Protocol):
@@ -67,8 +68,8 @@ class Device(Protocol):
     def is_capturing(self) -> bool:
         """Whether a graph capture forbids this thread to read or wait."""
 
-    def lane(self) -> Lane | None:
-        """The lane of this thread and its current stream."""
+    def lane(self, thread: int) -> Lane | None:
+        """The lane of the calling thread and its current stream."""
 
     def passed_unwatched(self, stream: int) -> int:
         """A time, in µs, that `stream` is known to have passed without any watched call; or 0."""

@@ -66,8 +66,8 @@ class CudaDevice:
         with driver.using(self._index):
             return driver.is_capturing(stream)
 
-    def lane(self) -> CudaLane | None:
-        key = _torch.raw_stream(self._index), threading.get_ident()
+    def lane(self, thread: int) -> CudaLane | None:
+        key = _torch.raw_stream(self._index), thread
         return self._lanes.get(key) or untraced(self._new_lane, key)
 
     def _new_lane(self, key: tuple[int, int]) -> CudaLane | None:
@@ -106,7 +106,7 @@ class CudaDevice:
     def _mark_default_stream(self, passed_us: int) -> None:
         self._tick_lane = lane = self._tick_lane or self._new_lane((_DEFAULT_STREAM, 0))
         with self._lock, driver.using(self._index):
-            if lane and not driver.is_capturing(0) and lane.enter((), 0) is not None:
+            if lane and not driver.is_capturing(0) and lane.enter(()) is not None:
                 lane.leave()
                 reached = lane.reached()
                 kept = {mark: at for mark, at in self._tick_times.items() if mark >= reached - 1}

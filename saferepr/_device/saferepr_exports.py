@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from ctypes import c_uint64, create_string_buffer
@@ -36,6 +37,8 @@ class Exports:
         self._index = index
         self._counters: object = None
         self._eager = 0
+        # Then the faulting launch itself raises, and there is no second chance after it.
+        self._blocking = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0"
         self._lock = threading.RLock()
 
     def expect_reuse_after_empty_cache(self) -> None:
@@ -56,7 +59,8 @@ class Exports:
         """Export the segments that are new. Returns how many allocations torch has made."""
         with self._lock:
             self._eager -= 1
-            self.pages.due = 0 if self._eager > 0 else time_ns() + _NS_BETWEEN_CHECKS
+            always = self._eager > 0 or self._blocking
+            self.pages.due = 0 if always else time_ns() + _NS_BETWEEN_CHECKS
             try:
                 stats = _torch.memory_stats(self._index)
                 counters = stats["num_device_alloc"], stats["num_device_free"]

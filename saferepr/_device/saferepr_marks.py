@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from ctypes import addressof, byref, c_char, c_int, c_size_t, c_uint64, c_void_p
 
 from saferepr._device import driver
@@ -59,35 +59,39 @@ class Arena:
 
 class CudaLane:
     def __init__(self, index: int, stream: int, word: int, arena: Arena, exports: Exports) -> None:
-        self.stream, self.issued, self.pages = stream, 0, exports.pages
+        self.stream, self.issued, self.pages, self.last_used = stream, 0, exports.pages, 0
         # Ready-made arguments: converting them at each call would cost as much as the call.
-        self._stream = c_void_p(stream)
-        self._word, self._arena, self._exports = word, arena, exports
-        self._target = c_uint64(arena.words_address + 4 * word)
+        self._stream = c_void_p.from_param(stream) if stream else None
+        self._word, self._words, self._arena, self._exports = word, arena.words, arena, exports
+        self._target = c_uint64.from_param(arena.words_address + 4 * word)
         self._cuda = driver.cuda()
         self._write = self._cuda.cuStreamWriteValue32_v2
         self._context = driver.context_of(index)
         self._out, self._capturing = (c_uint64 * 1)(), (c_int * 1)()
-        self._elsewhere = False
+        self._only_device = driver.device_count() == 1
+        self._elsewhere = self._trusts_context = False
 
     def reached(self) -> int:
-        word = self._arena.words[self._word]
-        return self.issued - ((self.issued - word) & _WORD)
+        return self.issued - ((self.issued - self._words[self._word]) & _WORD)
 
-    def enter(self, operands: Iterable[Span], now: int) -> list[Witness] | None:
-        cuda, stream = self._cuda, self._stream
-        # Autograd's threads have no context, and an operand need not be on the current device.
-        cuda.cuCtxGetCurrent(self._out)
-        self._elsewhere = elsewhere = self._out[0] != self._context.value
-        if elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
-            return None
+    def prepare_rescue(self) -> None:
+        self._exports.refresh()
+
+    def enter(self, operands: Sequence[Span]) -> list[Witness] | None:
+        cuda, stream, elsewhere = self._cuda, self._stream, False
+        if not (trusted := self._trusts_context):
+            # Autograd's threads have no context, and an operand need not be on the current device.
+            cuda.cuCtxGetCurrent(self._out)
+            self._elsewhere = elsewhere = self._out[0] != self._context.value
+            # With one device, a call in the wrong context fails, so there is no need to ask again.
+            self._trusts_context = self._only_device and not elsewhere
+            if elsewhere and cuda.cuCtxPushCurrent_v2(self._context):
+                return None
         try:
-            if self.stream:  # the default stream cannot be captured
+            if stream:  # the default stream cannot be captured
                 status = cuda.cuStreamIsCapturing(stream, self._capturing)
                 if not status and self._capturing[0]:
                     return None
-            if now > self.pages.due:
-                self._exports.refresh()
             self.issued = opening = self.issued + 1 | 1
             witnesses = []
             for address, size in operands:
@@ -95,21 +99,26 @@ class CudaLane:
                 if (at := arena.claim(size, self, opening + 1)) is not None and (
                     not cuda.cuMemcpyDtoHAsync_v2(arena.address + at, address, size, stream)
                 ):
-                    witnesses.append((address, arena.memory[at : at + size]))
+                    witnesses.append((address, size, arena.memory, at))
             status = self._write(stream, self._target, opening & _WORD, 0)
-            if status and status not in driver.STICKY:
-                self._arena.failure = f"the driver refused them with error {status}"
-                return None
-            return witnesses
         finally:
             if elsewhere:
                 cuda.cuCtxPopCurrent_v2(self._out)
+        if not status or status in driver.STICKY:
+            return witnesses
+        if trusted:  # a new thread, without a context, may have the number of one that has ended
+            self._trusts_context = False
+            return self.enter(operands)
+        self._arena.failure = f"the driver refused them with error {status}"
+        return None
 
-    def leave(self) -> None:
+    def leave(self) -> bool:
         self.issued += 1
+        closing = self.issued & _WORD
         if self._elsewhere and self._cuda.cuCtxPushCurrent_v2(self._context):
-            return
+            return False
         # A failure needs no handling: the mark never lands, which is what a fault looks like.
-        self._write(self._stream, self._target, self.issued & _WORD, 0)
+        self._write(self._stream, self._target, closing, 0)
         if self._elsewhere:
             self._cuda.cuCtxPopCurrent_v2(self._out)
+        return self._words[self._word] == closing

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,23 @@ class SimulatedLane:
 
     def __init__(self, device: SimulatedDevice) -> None:
         self._device, self.issued, self._reached = device, 0, 0
-        self.pages = Pages()
+        self.pages, self.last_used = Pages(), 0
+
+    def prepare_rescue(self) -> None:
+        """Its memory is always ready."""
 
     def reached(self) -> int:
         return self._reached
 
-    def enter(self, operands: Iterable[Span], now: int) -> list[Witness]:
+    def enter(self, operands: Sequence[Span]) -> list[Witness]:
         self.leave()
-        return [(at, memoryview(bytearray(ctypes.string_at(at, size)))) for at, size in operands]
+        return [(*span, memoryview(bytearray(ctypes.string_at(*span))), 0) for span in operands]
 
-    def leave(self) -> None:
+    def leave(self) -> bool:
         self.issued += 1
         if self._device.frozen is None:
             self._reached = self.issued
+        return self._reached == self.issued
 
 
 class SimulatedDevice:
@@ -69,7 +73,7 @@ class SimulatedDevice:
     def is_capturing(self) -> bool:
         return False
 
-    def lane(self) -> SimulatedLane:
+    def lane(self, thread: int) -> SimulatedLane:
         return self._lane
 
     def passed_unwatched(self, stream: int) -> int:

@@ -18,8 +18,8 @@ from saferepr._places import Location, users_location
 from saferepr._record.evidence import Culprit
 from saferepr._record.recall import Container, ModuleCall, Scope, module_calls_of, scopes_of
 from saferepr._record.requirements import Breach
+from saferepr._record.saferepr_call import Call
 from saferepr._record.saferepr_stack import STEP_NAMES
-from saferepr._record.saferepr_wrappers import Call
 from saferepr._record.views import View, plain_torch
 from saferepr._render.describe import describe
 from saferepr._render.line import dtype_name

@@ -7,8 +7,9 @@ from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
 from saferepr._places import Location, users_location
 from saferepr._record import saferepr_wrappers as wrappers
 from saferepr._record.evidence import Evidence
+from saferepr._record.progress import LeftCall
 from saferepr._record.recall import scopes_of
-from saferepr._record.saferepr_wrappers import Call
+from saferepr._record.saferepr_call import Call
 
 _GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
 _NEXT = (
@@ -17,7 +18,7 @@ _NEXT = (
 )
 
 
-def _location(call: Call) -> Location | None:
+def _location(call: Call | LeftCall) -> Location | None:
     return users_location([scope.location for scope in scopes_of(call)])
 
 

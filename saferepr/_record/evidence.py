@@ -13,9 +13,10 @@ import torch
 from saferepr._device import devices
 from saferepr._device.history import now_us
 from saferepr._device.interface import Device, UnreadableError
+from saferepr._record.progress import is_behind, progress_of
 from saferepr._record.recall import arguments_of, scopes_of
 from saferepr._record.requirements import Breach
-from saferepr._record.saferepr_wrappers import Call, ledger
+from saferepr._record.saferepr_call import Call
 from saferepr._record.views import View, plain_torch
 
 _DISTRUSTED = "rescued bytes differ from a copy made before the fault, so none are trusted"
@@ -37,27 +38,27 @@ class Evidence:
     def __init__(self, dead: list[Device]) -> None:
         self.devices = dead
         self.noticed_us = now_us()
-        self.left: list[Call] = []  # in the order of their launch, as are the next two
-        self.entered: list[Call] = []
+        self.left, stopped = progress_of(dead)
+        self.entered: list[Call] = []  # all three in the order of their launch
         self.unreached: list[Call] = []
         self.unreadable: dict[Call, str] = {}
         self._distrusted = False
         self._passed: dict[tuple[torch.device, int], int] = {}
         self._stopped: dict[tuple[torch.device, int], int] = {}
-        calls = [(call, lane) for lane, queue in list(ledger.items()) for call in list(queue)]
-        for call, lane in sorted(calls, key=lambda pair: pair[0].started):
-            if call.device not in dead:
-                continue
-            stream, reached = (call.device.name, lane.stream), lane.reached()
-            if call.mark > reached:
+        for left in self.left:
+            self._pass((left.device.name, left.lane.stream), left.ended)
+        for lane, call in stopped:
+            if call.mark > lane.reached():
                 self.unreached.append(call)
-                self._stopped.setdefault(stream, call.started // 1000)
-                continue
-            (self.left if call.mark < reached else self.entered).append(call)
-            passed = (call.ended if call.mark < reached else call.started) // 1000
-            self._passed[stream] = max(passed, self._passed.get(stream, 0))
+                self._stopped.setdefault((call.device.name, lane.stream), call.started // 1000)
+            else:
+                self.entered.append(call)
+                self._pass((call.device.name, lane.stream), call.started)
         self.culprit = next(filter(None, map(self._convict, self.entered)), None)
         self.written = _written_by(self.entered)
+
+    def _pass(self, stream: tuple[torch.device, int], time_ns: int) -> None:
+        self._passed[stream] = max(time_ns // 1000, self._passed.get(stream, 0))
 
     def passed_us(self, device: Device, stream: int | None) -> int:
         """All that the stream was given before this time has run."""
@@ -79,9 +80,10 @@ class Evidence:
     def witness_of(self, view: View, call: Call | None = None) -> memoryview | None:
         """The bytes of `view` as they were copied ahead of `call`, by default the culprit."""
         call = call or (self.culprit.call if self.culprit else None)
-        for address, copy in call.witnesses if call and call.device.name == view.device else ():
-            if 0 <= (start := view.address - address) <= len(copy) - view.span:
-                return copy[start : start + view.span]
+        witnesses = call.witnesses if call and call.device.name == view.device else ()
+        for address, size, memory, offset in witnesses:
+            if 0 <= (start := view.address - address) <= size - view.span:
+                return memory[offset + start :][: view.span]
         return None
 
     def _convict(self, call: Call) -> Culprit | None:
@@ -140,11 +142,10 @@ def gather(wait: float = 0.0) -> Evidence | None:
     deadline = time.monotonic() + wait
     # The probe asks only the default stream. Marks tell whether the others have caught up.
     while not (dead := devices.dead(max(0.0, deadline - time.monotonic()))):
-        behind = any(lane.reached() < lane.issued & ~1 for lane in list(ledger))
-        if not behind or time.monotonic() >= deadline:
+        if not is_behind() or time.monotonic() >= deadline:
             return None
         time.sleep(0.005)
-    with _lock, plain_torch():
+    with _lock, plain_torch(keep_grad_mode=True):
         if _evidence is None or _evidence.devices != dead:
             _evidence = Evidence(dead)
         return _evidence
@@ -153,7 +154,6 @@ def gather(wait: float = 0.0) -> Evidence | None:
 def _forget() -> None:
     global _evidence, _lock
     _evidence, _lock = None, threading.RLock()
-    ledger.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,7 +9,8 @@ import torch
 
 from saferepr._device.devices import device_for
 from saferepr._record.requirements import Breach, Requirement
-from saferepr._record.saferepr_wrappers import Call, Guard
+from saferepr._record.saferepr_call import Call
+from saferepr._record.saferepr_wrappers import Guard
 from saferepr._record.table import Operator
 
 _SMALL = 1 << 16  # elements that are quicker to fetch than to check with kernels

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from saferepr._places import Location
+from saferepr._record.progress import LeftCall
+from saferepr._record.saferepr_call import Call
 from saferepr._record.saferepr_notes import UNKNOWN, Held
 from saferepr._record.saferepr_slots import UNBOUND
 from saferepr._record.saferepr_stack import outermost_first
-from saferepr._record.saferepr_wrappers import Call
 from saferepr._record.views import View
 
 
@@ -103,7 +104,7 @@ class ModuleCall:
     callers: int  # how many of the call's scopes lie outside it
 
 
-def scopes_of(call: Call) -> list[Scope]:
+def scopes_of(call: Call | LeftCall) -> list[Scope]:
     """Outermost first."""
     return [_scope(*entry) for entry in outermost_first(call.stack) if isinstance(entry, tuple)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from saferepr import _torch
 from saferepr._device.interface import Pages
-from saferepr._places import Owner, owner_of
+from saferepr._places import Owner, has_graph, owner_of
 from saferepr._record.saferepr_notes import hold_all, note_all
 from saferepr._record.saferepr_slots import reader_by_name, reader_of
 from saferepr._saferepr_untraced import untraced
@@ -19,6 +19,7 @@ from saferepr._saferepr_untraced import untraced
 STEP_NAMES = ("epoch", "step", "global_step", "batch_idx", "iteration")
 
 _SKIP, _PLACE, _VARIABLES, _MODULE_CALL, _STOP = range(5)
+_SHOWN = (_VARIABLES, _PLACE)
 _MOST_PLANS = 20_000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -26,12 +27,13 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 NotedFrame = tuple[Any, ...]
 # Innermost first. A module's call is the list of the notes of the module, args and kwargs.
 NotedStack = list["NotedFrame | list[Any] | _Callers"]
-# The role, the code, the names of its variables, their reader, its module's globals, and whether
-# its callers stand still.
-_Plan = tuple[int, CodeType, list[str], Any, dict[str, Any] | None, bool]
+# The role, the code, the names of its variables, their reader, its module's globals, whether its
+# callers stand still, and whether every line of it is the user's.
+_Plan = tuple[int, CodeType, list[str], Any, dict[str, Any] | None, bool, bool]
 
 _plans: dict[int, _Plan] = {}  # by id, since hashing code is slow
 _backward: tuple[int, NotedStack] = -1, []
+_backward_place: tuple[int, NotedStack] = -1, []
 
 
 class _Callers:
@@ -85,7 +87,8 @@ def _plan(frame: FrameType) -> _Plan:
     still = role in (_MODULE_CALL, _VARIABLES) and not _may_change_callers(code, namespace)
     if len(_plans) > _MOST_PLANS:
         _plans.clear()
-    plan = _plans[id(code)] = role, code, names, reader, home, still
+    is_users = owner is Owner.USER and not has_graph(code)
+    plan = _plans[id(code)] = role, code, names, reader, home, still, is_users
     return plan
 
 
@@ -102,7 +105,7 @@ def note_stack(frame: FrameType | None, pages: Pages, hold: bool = False) -> Not
         elif role == _STOP:
             break
         else:
-            _, code, names, read, home, still = plan
+            _, code, names, read, home, still, _ = plan
             if role == _VARIABLES:
                 namespace = frame.f_globals  # any but a module's must be free to go
                 kept = namespace if namespace is home or hold else None
@@ -121,18 +124,42 @@ def note_stack(frame: FrameType | None, pages: Pages, hold: bool = False) -> Not
     return stack
 
 
+def note_place(frame: FrameType | None, task: int = -1) -> NotedStack:
+    """Only what tells the user's line: no variables, and no frame outside that line's."""
+    global _backward_place
+    stack: NotedStack = []
+    while frame is not None:
+        plan = _plans.get(id(frame.f_code)) or untraced(_plan, frame)
+        if (role := plan[0]) in _SHOWN:
+            stack.append((plan[1], frame.f_lasti))
+            if plan[6]:
+                return stack
+        elif role == _STOP:
+            break
+        frame = frame.f_back
+    if task < 0:
+        return stack
+    if (outer := _backward_place)[0] != task:
+        outer = _backward_place = task, note_place(_waiting_for_backward())
+    return stack + outer[1] if stack else outer[1]
+
+
 def note_backward(task: int, pages: Pages, hold: bool = False) -> NotedStack:
-    """Autograd's threads have no stack: this is that of the one thread that waits for them."""
     global _backward
     if _backward[0] == task and not hold:
         return _backward[1]
-    tops = sys._current_frames()
-    waiting = [top for top in tops.values() if top.f_code.co_name == _torch.RUN_BACKWARD]
-    tops.clear()  # it holds this very frame
-    noted = note_stack(waiting[0], pages, hold) if len(waiting) == 1 else []
+    noted = note_stack(_waiting_for_backward(), pages, hold)
     if not hold:
         _backward = task, noted
     return noted
+
+
+def _waiting_for_backward() -> FrameType | None:
+    """Autograd's threads have no stack: this is that of the one thread that waits for them."""
+    tops = sys._current_frames()
+    waiting = [top for top in tops.values() if top.f_code.co_name == _torch.RUN_BACKWARD]
+    tops.clear()  # it holds this very frame
+    return waiting[0] if len(waiting) == 1 else None
 
 
 def outermost_first(stack: NotedStack) -> list[NotedFrame | list[Any]]:

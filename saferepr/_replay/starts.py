@@ -16,7 +16,7 @@ from saferepr._diagnose.target import Position, Target
 from saferepr._places import Location, Owner, users_location
 from saferepr._record.evidence import Culprit
 from saferepr._record.recall import ModuleCall, Scope, arguments_of, module_calls_of, scopes_of
-from saferepr._record.saferepr_wrappers import Call
+from saferepr._record.saferepr_call import Call
 from saferepr._record.views import View
 from saferepr._replay.frame_start import Candidate, prepare_frame
 from saferepr._replay.packing import pack, unimportable_modules_by_value

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import signal
@@ -56,15 +57,34 @@ def test_a_segment_made_just_before_the_fault_and_held_by_no_frame():
     assert saferepr.recover(holder.tensor).unique().tolist() == [7]
 
 
-def test_a_segment_made_just_before_the_fault_after_a_long_calm():
+@pytest.mark.parametrize(
+    ("switch", "pause"),
+    [("CUDA_LAUNCH_BLOCKING=0", 0), ("CUDA_LAUNCH_BLOCKING=1", 0), ("CUDARIG_SURFACE_AFTER=1", 1)],
+)
+def test_a_segment_made_just_before_the_fault_after_a_long_calm(monkeypatch, switch, pause):
+    monkeypatch.setenv(*switch.split("="))
     saferepr.install()
     fault, index = prepare_fault(), cuda([0])
     for _ in range(500):
         index[index]
-    tensor = torch.full((8 << 20,), 7, dtype=torch.uint8, device="cuda")
-    fault()
+    tensor = torch.empty(8 << 20, dtype=torch.uint8, device="cuda")[:3].fill_(7)
+    if pause:
+        time.sleep(0.002)
+    with contextlib.suppress(RuntimeError):
+        fault()
     surface()
-    assert saferepr.recover(tensor).unique().tolist() == [7]
+    assert saferepr.recover(tensor).tolist() == [7, 7, 7]
+
+
+def test_an_operand_too_large_to_witness_in_a_segment_made_just_before_the_fault(monkeypatch):
+    monkeypatch.setenv("CUDARIG_SURFACE_AFTER", "1")
+    saferepr.install()
+    table, index = cuda([1]), cuda([0])
+    for _ in range(500):
+        table[index]
+    with contextlib.suppress(RuntimeError):
+        table[torch.full((1 << 18,), 5, device="cuda")]
+    assert saferepr.diagnose(surface()).to_dict()["value"] == 5
 
 
 def test_addresses_reused_after_empty_cache():

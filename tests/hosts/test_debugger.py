@@ -131,6 +131,7 @@ main()
 """
 
 
+@pytest.mark.usefixtures("either_pace")
 @pytest.mark.parametrize("mode", ["watch", "guard"])
 @pytest.mark.parametrize("debugger", BOTH)
 def test_stepping_into_watched_calls_stops_where_it_does_without_saferepr(programs, debugger, mode):

@@ -44,6 +44,7 @@ def test_a_hidden_fault_is_reported_once_and_the_status_is_the_programs(programs
     assert place(programs.diagnosis()["user"]) == marked(script)
 
 
+@pytest.mark.usefixtures("either_pace")
 def test_a_fault_in_backward_is_placed_at_the_users_call(programs):
     script = programs.write("""
         weights, index = torch.ones(3).cuda().requires_grad_(), torch.tensor([1]).cuda()

@@ -80,13 +80,14 @@ def test_saving_can_be_turned_off(programs):
 
 
 @pytest.mark.cuda
-def test_a_failure_of_saferepr_hides_nothing_from_the_program(programs, monkeypatch):
+@pytest.mark.parametrize("broken", ["time_ns", "note_place", "Call"])
+def test_a_failure_of_saferepr_hides_nothing_from_the_program(programs, monkeypatch, broken):
     from saferepr._diagnose import finder
-    from saferepr._record import saferepr_wrappers
+    from saferepr._record import saferepr_ledger
 
     monkeypatch.delenv("SAFEREPR_DEBUG")
     monkeypatch.setattr(finder, "diagnose", None)
-    monkeypatch.setattr(saferepr_wrappers, "note_stack", None)
+    monkeypatch.setattr(saferepr_ledger, broken, None)
     done = programs.run(programs.write("print(torch.arange(3).cuda()[[2]].item())\n" + FAULT))
     assert (done.status, done.out) == (1, "2\n")
     assert "AcceleratorError" in done.err and "TypeError" not in done.err

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import saferepr
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
 
 
 class Net(nn.Module):

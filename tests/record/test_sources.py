@@ -4,7 +4,7 @@ from support.faults import cuda, kill, prepare_fault, prepare_opaque_fault, surf
 
 import saferepr
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
 
 
 @pytest.fixture(autouse=True)
