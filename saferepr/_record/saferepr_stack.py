@@ -37,7 +37,7 @@ _backward_place: tuple[int, NotedStack] = -1, []
 
 
 class _Callers:
-    """The stack outside a frame, which is noted once, at that frame's first watched call.
+    """The stack outside a frame, which is noted once, with that frame's first noted call.
 
     It is kept as the frame's trace function: nothing else lives exactly as long as the frame does.
     """

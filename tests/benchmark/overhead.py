@@ -1,6 +1,6 @@
-"""Step time against stock. Each mode has a process of its own, and they take turns.
+"""Step time against stock. Each mode has processes of its own, and they take turns.
 
-python overhead.py [--rounds N] [WORD...]     # only the workloads whose names hold a word
+python overhead.py [--rounds N] [--processes N] [WORD...]  # only the work whose name holds a word
 """
 
 import argparse
@@ -14,15 +14,17 @@ import torch
 from workloads import ON_RIG, WORKLOADS
 
 MODES = ["stock", "watch", "plain marks", "guard", "launch blocking"]
+LATE = "watch, marks late"
+MODES += [LATE] if ON_RIG else []
 TURN_SECONDS = 0.05
 
 
 def serve(mode):
     """Each line of input is a workload and a number of steps; the answer is seconds for each."""
-    if mode in ("watch", "guard"):
+    if mode in ("watch", "guard", LATE):
         import saferepr
 
-        saferepr.install(mode)
+        saferepr.install("guard" if mode == "guard" else "watch")
     elif mode == "plain marks":
         from plain_marks import PlainMarks
 
@@ -49,7 +51,7 @@ def start(mode):
         "TRANSFORMERS_VERBOSITY": "error",
         "PYTHONWARNINGS": "ignore",
     }
-    env |= {"OMP_NUM_THREADS": "1"} if ON_RIG else {}
+    env |= {"OMP_NUM_THREADS": "1", "CUDARIG_LAG": str(3 * (mode == LATE))} if ON_RIG else {}
     command = [sys.executable, __file__, "--serve", mode]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
@@ -62,13 +64,13 @@ def turn(server, name, steps):
 
 def measure(servers, name, rounds):
     """Stock's step time, and for each other mode the median of its ratios within a round."""
-    for server in servers.values():
+    for _, server in servers:
         turn(server, name, 3)
-    steps = max(1, round(TURN_SECONDS / turn(servers["stock"], name, 3)))
-    times = {mode: [] for mode in servers}
+    steps = max(1, round(TURN_SECONDS / turn(servers[0][1], name, 3)))
+    times = {mode: [0] * rounds for mode in MODES}
     for number in range(rounds):
-        for mode in MODES[number % len(MODES) :] + MODES[: number % len(MODES)]:
-            times[mode].append(turn(servers[mode], name, steps))
+        for mode, server in servers[number % len(servers) :] + servers[: number % len(servers)]:
+            times[mode][number] += turn(server, name, steps) * len(MODES) / len(servers)
     ratios = [[t / s for t, s in zip(times[m], times["stock"], strict=True)] for m in MODES[1:]]
     return statistics.median(times["stock"]), [statistics.median(each) for each in ratios]
 
@@ -77,18 +79,19 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--processes", type=int, default=1, help="for each mode")
     parser.add_argument("words", nargs="*")
     options = parser.parse_args()
     if options.serve:
         return serve(options.serve)
-    servers = {mode: start(mode) for mode in MODES}
+    servers = [(mode, start(mode)) for mode in MODES * options.processes]
     print(f"| Work | {' | '.join(MODES)} |\n|{' --- |' * (1 + len(MODES))}")
     for name in WORKLOADS:
         if not options.words or any(word in name for word in options.words):
             stock, ratios = measure(servers, name, options.rounds)
             cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
             print(f"| {name} | {stock * 1e3:.1f} ms | {cells} |", flush=True)
-    for server in servers.values():
+    for _, server in servers:
         server.communicate()
 
 

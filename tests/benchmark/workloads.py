@@ -64,6 +64,14 @@ class MessagePassing(nn.Module):
         return torch.zeros_like(x).scatter_add_(0, spread, messages).tanh()
 
 
+class SumOfNeighbours(MessagePassing):
+    """The yardstick marks neither `index_add_` nor the backward of `x[source]`."""
+
+    def forward(self, x, edge_index):
+        source, target = edge_index
+        return torch.zeros_like(x).index_add_(0, target, self.linear(x)[source]).relu()
+
+
 def pyg_layer(width):
     from torch_geometric.nn import GCNConv
 
@@ -92,4 +100,5 @@ WORKLOADS = {
     "Llama decoding, 4 tokens": llama,
     "A small graph network, in PyG": lambda: graph_network(pyg_layer),
     "A small graph network, by hand": lambda: graph_network(MessagePassing),
+    "A small graph network, by index_add_": lambda: graph_network(SumOfNeighbours),
 }
