@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 WITNESS_LIMIT = 1 << 20
+PAGE_BITS = 21
 
 Span = tuple[int, int]  # address, size
 Witness = tuple[int, int, memoryview, int]  # a span, and the memory and offset of the host's copy

@@ -38,22 +38,19 @@ class Evidence:
     def __init__(self, dead: list[Device]) -> None:
         self.devices = dead
         self.noticed_us = now_us()
-        self.left, stopped = progress_of(dead)
-        self.entered: list[Call] = []  # all three in the order of their launch
-        self.unreached: list[Call] = []
+        self.left, entered, unreached = progress_of(dead)
+        self.entered = [call for _, call in entered]
+        self.unreached = [call for _, call in unreached]
         self.unreadable: dict[Call, str] = {}
         self._distrusted = False
         self._passed: dict[tuple[torch.device, int], int] = {}
         self._stopped: dict[tuple[torch.device, int], int] = {}
         for left in self.left:
             self._pass((left.device.name, left.lane.stream), left.ended)
-        for lane, call in stopped:
-            if call.mark > lane.reached():
-                self.unreached.append(call)
-                self._stopped.setdefault((call.device.name, lane.stream), call.started // 1000)
-            else:
-                self.entered.append(call)
-                self._pass((call.device.name, lane.stream), call.started)
+        for lane, call in entered:
+            self._pass((call.device.name, lane.stream), call.started)
+        for lane, call in unreached:
+            self._stopped.setdefault((call.device.name, lane.stream), call.started // 1000)
         self.culprit = next(filter(None, map(self._convict, self.entered)), None)
         self.written = _written_by(self.entered)
 

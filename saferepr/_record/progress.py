@@ -21,22 +21,24 @@ class LeftCall:
     stack: NotedStack
 
 
-def progress_of(dead: list[Device]) -> tuple[list[LeftCall], list[tuple[Lane, Call]]]:
-    """The calls that these devices have left, and the others, both in the order of their launch."""
+_CallsOnLanes = list[tuple[Lane, Call]]
+
+
+def progress_of(dead: list[Device]) -> tuple[list[LeftCall], _CallsOnLanes, _CallsOnLanes]:
+    """The calls that these devices have left, entered and not reached, each in launch order."""
     calls = _not_returned(dead)
     for lane, pending in list(ledger.pending.items()):
         calls |= {(lane, call.mark): call for call in list(pending) if call.device in dead}
     left = [LeftCall(lane, *noted) for lane, noted in list(ledger.last_left.items())]
-    stopped = []
-    for (lane, mark), call in calls.items():
-        if mark < lane.reached():
+    entered: _CallsOnLanes = []
+    unreached: _CallsOnLanes = []
+    for (lane, mark), call in sorted(calls.items(), key=lambda at: (at[1].started, at[1].mark)):
+        if mark < (reached := lane.reached()):
             left.append(LeftCall(lane, call.device, call.started, call.ended, call.stack))
         else:
-            stopped.append((lane, call))
-    return (
-        sorted((call for call in left if call.device in dead), key=lambda call: call.started),
-        sorted(stopped, key=lambda pair: (pair[1].started, pair[1].mark)),
-    )
+            (entered if mark == reached else unreached).append((lane, call))
+    left = sorted((call for call in left if call.device in dead), key=lambda call: call.started)
+    return left, entered, unreached
 
 
 def _not_returned(dead: list[Device]) -> dict[tuple[Lane, int], Call]:

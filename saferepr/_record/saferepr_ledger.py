@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from saferepr import _torch
-from saferepr._device.interface import WITNESS_LIMIT, Device, Lane, Pages, Span, Witness
+from saferepr._device.interface import PAGE_BITS, WITNESS_LIMIT, Device, Lane, Pages, Span, Witness
 from saferepr._record.saferepr_call import Call, Launch
+from saferepr._record.saferepr_notes import note_new_page
 from saferepr._record.saferepr_stack import NotedStack, note_place
 
 _LONG_PAUSE = 1_000_000  # ns between calls: allocating is slow, so a new segment often shows as one
@@ -124,9 +125,8 @@ def _find_spans(operand: Any, pages: Pages, spans: list[Span]) -> None:
                 size = (sum(map(mul, operand.shape, strides)) - sum(strides) + 1) * operand.itemsize
         except RuntimeError:  # sparse or nested
             return
-        if address >> 21 not in pages:
-            pages.add(address >> 21)
-            pages.due = 0
+        if address >> PAGE_BITS not in pages:
+            note_new_page(address, pages)
         if address and 0 < size <= WITNESS_LIMIT:
             spans.append((address, size))
 

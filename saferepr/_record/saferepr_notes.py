@@ -1,4 +1,4 @@
-"""Notes what a value is now, cheaply, and without keeping it alive. Runs in every watched call.
+"""Notes what a value is now, cheaply, and without keeping it alive. Runs in watched calls.
 
 A note is one of:
 
@@ -21,7 +21,7 @@ from weakref import ref
 import torch
 
 from saferepr import _torch
-from saferepr._device.interface import Pages
+from saferepr._device.interface import PAGE_BITS, Pages
 from saferepr._record.saferepr_slots import UNBOUND
 from saferepr._saferepr_untraced import untraced
 
@@ -88,9 +88,8 @@ def note_all(values: Iterable[Any], pages: Pages, depth: int = 0) -> list[Any]:
         if kind == _TENSOR:
             try:
                 at, attributes = _address_of(value), _attributes_of(value)
-                if at >> 21 not in pages and not value.is_cpu:
-                    pages.add(at >> 21)
-                    pages.due = 0
+                if at >> PAGE_BITS not in pages and not value.is_cpu:
+                    note_new_page(at, pages)
                 if attributes[0] in _COMPLEX and value.is_conj():
                     at = 0  # its bytes are not its values
                 notes.append((at, value.stride(), attributes))
@@ -107,6 +106,12 @@ def note_all(values: Iterable[Any], pages: Pages, depth: int = 0) -> list[Any]:
         else:
             notes.append(UNKNOWN)
     return notes
+
+
+def note_new_page(address: int, pages: Pages) -> None:
+    """It may lie in a segment that is not ready for rescue."""
+    pages.add(address >> PAGE_BITS)
+    pages.due = 0
 
 
 def hold_all(values: Iterable[Any], _: object = None) -> list[Any]:
