@@ -17,16 +17,22 @@ from enum import Enum, auto
 from types import CodeType
 from typing import Any
 
+from saferepr._interrupts import ours
+
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 LOADED_AT = time.time()  # a source file that is newer may not be what is running
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
-_DEBUGGER = re.compile(r"[\\/](debugpy|_pydevd?_\w+)[\\/]|[\\/](pydevd|bdb|pdb)\.py$")
-# Code that Inductor, FX and PyG write to temporary files.
-_GENERATED = re.compile(
-    r"^<(frozen|eval_with_key)|torchinductor_|_(propagate|edge_updater)(_\w{8})?\.py$"
+_LAUNCHERS = (
+    *(os.path.join(_STANDARD_LIBRARY, name) for name in ("bdb.py", "pdb.py")),
+    os.path.join(PACKAGE, "_hosts", "cli.py"),
 )
+_RUNPY = ("<frozen runpy>", os.path.join(_STANDARD_LIBRARY, "runpy.py"))
+_PART_OF_PYDEVD = re.compile(r"_?pydev(d|_|console)")
+# Inductor names its files by a hash, and FX compiles from text.
+_GENERATED = re.compile(r"^<(frozen|eval_with_key)|[\\/]\w\w[\\/]c[a-z2-7]{51}\.py$")
+_WRITTEN_BY_PYG = re.compile(r"_(propagate|edge_updater)(_\w{8})?\.py$")
 
 _GRAPH = "__compiled_fn"
 
@@ -46,15 +52,34 @@ def _within(file: str, folder: str) -> bool:
     return os.path.normcase(file).startswith(os.path.normcase(os.path.join(folder, "")))
 
 
+def _folders_of(package: str) -> Sequence[str]:
+    return [*map(os.path.normpath, getattr(sys.modules.get(package), "__path__", ()))]
+
+
+def _is_a_debuggers(file: str) -> bool:
+    """It goes by where the loaded debugger lies, since a user's file may have any name."""
+    # PyCharm's has no folder of its own: its parts lie side by side, perhaps in site-packages.
+    homes = [os.path.dirname(folder) for folder in _folders_of("_pydevd_bundle")]
+    return any(_within(file, folder) for folder in _folders_of("debugpy")) or any(
+        _within(file, home) and _PART_OF_PYDEVD.match(file, len(home) + 1) for home in homes
+    )
+
+
+def _is_generated(file: str) -> bool:
+    if _WRITTEN_BY_PYG.search(file):
+        return "class CollectArgs(NamedTuple):\n" in linecache.getlines(file)
+    return bool(_GENERATED.search(file))
+
+
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
-    if _DEBUGGER.search(file) or file == os.path.join(PACKAGE, "_hosts", "cli.py"):
+    if file in _LAUNCHERS or _is_a_debuggers(os.path.normpath(file)):
         return Owner.LAUNCHER
-    if _within(file, PACKAGE) or file == "<frozen runpy>" or file.endswith(f"{os.sep}runpy.py"):
+    if _within(file, PACKAGE) or file in _RUNPY:
         return Owner.SAFEREPR
     if any(_within(file, folder) for folder in getattr(sys.modules.get("torch"), "__path__", ())):
         return Owner.TORCH
-    if _INSTALLED.search(file) or _GENERATED.search(file) or _within(file, _STANDARD_LIBRARY):
+    if _INSTALLED.search(file) or _within(file, _STANDARD_LIBRARY) or _is_generated(file):
         return Owner.LIBRARY
     return Owner.USER
 
@@ -126,7 +151,7 @@ def short_path(file: str) -> str:
         return file[installed.end() :]
     try:
         return os.path.relpath(file) if _within(file, os.getcwd()) else file
-    except OSError:  # the working folder is gone
+    except ours(OSError):  # the working folder is gone
         return file
 
 

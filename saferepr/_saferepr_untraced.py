@@ -1,7 +1,7 @@
 """Keeps debuggers out of saferepr.
 
-Code that runs inside the user's calls lives in files named `*saferepr_*.py`, which the debugger
-plugin hides by base name. Those files reach any other Python code only through `untraced`.
+They are told to skip the package's own files. Code that runs inside the user's calls reaches any
+other Python code, such as torch's, only through `untraced`.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from saferepr._state import session
 
-debugging = False
+T = TypeVar("T")
 
 
 def untraced(function: Callable[..., T], *args: Any) -> T:
     """Call `function` where no debugger can step, break or stop on an exception."""
-    if not debugging or sys.getprofile() is not None:
+    if not session.has_debugger or sys.getprofile() is not None:
         return function(*args)
     results: list[T] = []
     errors: list[BaseException] = []
@@ -44,8 +44,14 @@ def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     """Call back with the module once it has been imported, which may be now."""
     if module := sys.modules.get(name):
         callback(module)
-    else:
+    elif not any(_is_waiting(finder, name, callback) for finder in sys.meta_path):
         sys.meta_path.insert(0, _ImportWatcher(name, callback))
+
+
+def _is_waiting(finder: object, name: str, callback: object) -> bool:
+    if not isinstance(finder, _ImportWatcher) or finder.done:
+        return False
+    return (finder.name, finder.callback) == (name, callback)
 
 
 class _ImportWatcher:

@@ -6,6 +6,10 @@ import re
 import sys
 from collections.abc import Sequence
 
+from saferepr._interrupts import ignoring
+
+MAY_HAVE_CHANGED = "(may have changed since)"
+
 # Control characters but tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -39,5 +43,17 @@ def size_text(size: float) -> str:
 
 def say(text: str) -> None:
     """Write a message to standard error."""
-    if sys.stderr is not None:
-        print(printable(text), file=sys.stderr, flush=True)
+    write_to_stderr(printable(text) + "\n")
+
+
+def write_to_stderr(text: str) -> None:
+    """It may be closed, full or gone, which must cost nothing but the text."""
+    with ignoring(Exception):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def stderr_is_terminal() -> bool:
+    with ignoring(Exception):
+        return sys.stderr.isatty()
+    return False

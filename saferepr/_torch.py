@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import warnings
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
@@ -26,19 +27,34 @@ address_of: Any = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD = "_engine_run_backward"
-CACHE_EMPTIERS = ("_cuda_emptyCache", "_accelerator_emptyCache")
+STATISTICS_RESETS = ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 HISTORY_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+
+
+class Segment(TypedDict):
+    address: int
+    total_size: int
+    device: int
+    stream: int
+    is_expandable: bool
+
+
+class HistoryEntry(TypedDict):
+    action: str
+    addr: int
+    size: int
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
+@functools.cache
 def _accepts(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-def segments() -> list[dict[str, Any]]:
+def segments() -> list[Segment]:
     snapshot: Any = torch.cuda.memory_snapshot
     can_skip_traces = _accepts(snapshot, "include_traces")
     return list(snapshot(include_traces=False) if can_skip_traces else snapshot())
@@ -60,7 +76,7 @@ def stop_history() -> None:
     torch.cuda.memory._record_memory_history(None, context=None, clear_history=True)
 
 
-def history(index: int) -> list[dict[str, Any]]:
+def history(index: int) -> list[HistoryEntry]:
     return list(torch.cuda.memory._snapshot()["device_traces"][index])
 
 
@@ -68,10 +84,16 @@ def keys_of_the_cpu() -> Any:
     return _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 
-def keys_below_wrappers(keys: Any) -> tuple[Any, bool]:
-    """Those of a call's dispatch keys, and whether all its tensors are plain ones on the CPU."""
+class Route(NamedTuple):
+    """Where a wrapper sends a call on, and whether all its tensors are plain ones on the CPU."""
+
+    keys_below: Any
+    is_cpu_only: bool
+
+
+def route_of(keys: Any) -> Route:
     below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-    return below, below.raw_repr() == keys_of_the_cpu().raw_repr()
+    return Route(below, below.raw_repr() == keys_of_the_cpu().raw_repr())
 
 
 def schema_of(overload: Any) -> Any:

@@ -1,5 +1,7 @@
 import functools
+import importlib.util
 import os
+import shutil
 
 import pytest
 import torch
@@ -28,6 +30,10 @@ def has_cuda():
     return forking.call(torch.cuda.is_available)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--time-limit", type=int, default=600, help="seconds for each test")
+
+
 def pytest_ignore_collect(collection_path):
     return True if collection_path.name == "selftest.py" and not ON_RIG else None
 
@@ -35,15 +41,18 @@ def pytest_ignore_collect(collection_path):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("rig") and not ON_RIG:
         pytest.skip("needs the rig's switches: run through tests/cudarig/run, without a GPU")
+    stop = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("cuda") and not has_cuda():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("needs a GPU, or the rig: run through tests/cudarig/run")
+    for name in (name for marker in item.iter_markers("needs") for name in marker.args):
+        if not (importlib.util.find_spec(name) or shutil.which(name)):
+            stop(f"needs {name}")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
     """A fault kills its process's CUDA context, so each test has a process of its own."""
-    return forking.run_test(item, nextitem)
+    return forking.run_test(item, nextitem, item.config.getoption("time_limit"))
 
 
 @pytest.fixture(autouse=True)
@@ -61,5 +70,5 @@ def programs(tmp_path):
 
 @pytest.fixture(params=["marks at once", "marks late"])
 def either_pace(request, monkeypatch):
-    """A call is noted in full only if its closing mark is late. A GPU keeps its own pace."""
+    """An idle device's marks land at once, and a busy one's late. A GPU keeps its own pace."""
     monkeypatch.setenv("CUDARIG_LAG", "40" if request.param == "marks late" else "0")

@@ -28,6 +28,8 @@ def run(programs, source, prefix="", mode="watch"):
     return done.err, diagnosis, replay
 
 
+@pytest.mark.network
+@pytest.mark.needs("transformers")
 def test_distilgpt2_with_a_pad_token_that_its_embedding_lacks(programs):
     report, diagnosis, replay = run(
         programs,
@@ -47,6 +49,7 @@ def test_distilgpt2_with_a_pad_token_that_its_embedding_lacks(programs):
     assert replay["start"] == "frame"
 
 
+@pytest.mark.needs("transformers", "accelerate")
 def test_a_trainer_step(programs):
     report, diagnosis, _ = run(
         programs,
@@ -65,6 +68,7 @@ def test_a_trainer_step(programs):
 
 
 @pytest.mark.parametrize("mode", ["watch", "guard"])
+@pytest.mark.needs("transformers")
 def test_generate_with_its_cache(programs, mode):
     _, diagnosis, _ = run(
         programs,
@@ -81,6 +85,7 @@ def test_generate_with_its_cache(programs, mode):
     assert "positions" in diagnosis["hint"]
 
 
+@pytest.mark.needs("accelerate")
 def test_an_accelerate_model_in_mixed_precision(programs):
     report, diagnosis, _ = run(
         programs,
@@ -109,6 +114,7 @@ def test_an_accelerate_model_in_mixed_precision(programs):
     assert diagnosis["value"] == 3 and "step = 1" in report
 
 
+@pytest.mark.needs("lightning")
 def test_a_lightning_training_step(programs):
     report, diagnosis, replay = run(
         programs,
@@ -140,6 +146,7 @@ def test_a_lightning_training_step(programs):
     assert replay["start"] == "frame" and "= [3, 1]" in report, report
 
 
+@pytest.mark.needs("torch_geometric")
 def test_a_pyg_layer(programs):
     _, diagnosis, replay = run(
         programs,

@@ -3,44 +3,49 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
 
 import torch
 
 from saferepr._contain import contained
-from saferepr._device import driver
+from saferepr._device import allocator, driver
+from saferepr._device.cuda import CudaDevice
 from saferepr._device.driverless import DriverlessDevice
-from saferepr._device.history import recording
+from saferepr._device.history import Recording
 from saferepr._device.interface import Device, Health
-from saferepr._device.saferepr_cuda import CudaDevice
+from saferepr._state import session
 
 _FIRST_TICK_SECONDS, _TICK_SECONDS = 0.02, 0.25
 
-known: dict[torch.device, Device] = {}
-watched_from_the_start = False
+
+class Devices:
+    def __init__(self) -> None:
+        self.known: dict[torch.device, Device] = {}
+        self.watched_from_the_start = False
+        self.tick: _Tick | None = None
 
 
 def has_driver() -> bool:
     return torch.version.hip is None and driver.load() is not None
 
 
-def _discover(starting: bool = False) -> None:
-    if not (starting or torch.cuda.is_initialized()):
-        return
-    kind: Callable[[int], Device] = CudaDevice if has_driver() else DriverlessDevice
-    # Cheap after the first call; asked only once CUDA has started, so that it starts nothing.
-    for index in range(torch.cuda.device_count()):
-        if (name := torch.device("cuda", index)) not in known:
-            known.setdefault(name, kind(index))
+def _discover(starting: bool = False) -> dict[torch.device, Device]:
+    known = session.part(Devices).known
+    # CUDA is asked only once it has started, so that this starts nothing. In a fork it never has.
+    if starting or torch.cuda.is_initialized():
+        kind: Callable[[int], Device] = CudaDevice if has_driver() else DriverlessDevice
+        for index in range(torch.cuda.device_count()):
+            if (name := torch.device("cuda", index)) not in known:
+                known.setdefault(name, kind(index))
+    return known
 
 
 def device_for(name: torch.device) -> Device | None:
     """None for a device that cannot die, such as the CPU."""
-    if name.type == "cuda" and name not in known:
-        _discover()
-    device = known.get(name)
+    device = session.part(Devices).known.get(name)
+    if device is None and name.type == "cuda":
+        device = _discover().get(name)
     return device if device and _has_context(device) else None
 
 
@@ -53,74 +58,73 @@ def _has_context(device: Device) -> bool:
 
 
 def in_use() -> list[Device]:
-    _discover()
-    return [device for device in list(known.values()) if _has_context(device)]
+    return [device for device in list(_discover().values()) if _has_context(device)]
 
 
 def dead(wait: float = 0.0) -> list[Device]:
     return [device for device in in_use() if device.health(wait) is Health.DEAD]
 
 
+def any_known_dead() -> bool:
+    """Asks no device."""
+    return any(device.error is not None for device in list(session.part(Devices).known.values()))
+
+
+def retry_rescue() -> None:
+    for device in in_use():
+        device.retry_rescue()
+
+
 class _Tick(threading.Thread):
     pydev_do_not_trace = is_pydev_daemon_thread = True
 
-    def __init__(self) -> None:
+    def __init__(self, after_each: Callable[[], None]) -> None:
         super().__init__(name="saferepr", daemon=True)
-        self.stopped = threading.Event()
+        self.stopped, self._after_each = threading.Event(), after_each
 
     def run(self) -> None:
         pause = _FIRST_TICK_SECONDS
         while not self.stopped.wait(pause):
             pause = min(1.5 * pause, _TICK_SECONDS)
-            with contained():
+            with contained("the background thread"):
                 for device in in_use():
                     if isinstance(device, CudaDevice) and device.error is None:
                         device.tick()
+                self._after_each()
 
 
-_tick: _Tick | None = None
-
-
-def start_watching() -> None:
-    """Call as CUDA starts, when torch does not yet say that it has, or later."""
-    global _tick, watched_from_the_start
-    if _tick is None:
-        watched_from_the_start = not torch.cuda.is_initialized()
+def start_watching(after_each_tick: Callable[[], None] = lambda: None) -> None:
+    """Call it as CUDA starts, when torch does not yet say that it has, or later."""
+    devices = session.part(Devices)
+    if devices.tick is None or not devices.tick.is_alive():
+        devices.watched_from_the_start = not torch.cuda.is_initialized()
         _discover(starting=True)
         _set_watched(True)
-        recording.start()
-        _tick = _Tick()
-        _tick.start()
+        with contained("dating tensors"):
+            session.part(Recording).start()
+        devices.tick = _Tick(after_each_tick)
+        devices.tick.start()
 
 
 def stop_watching() -> None:
-    stop_tick()
+    _stop_tick()
     _set_watched(False)
-    if all(device.error is None for device in known.values()):
-        recording.stop()
+    if not any_known_dead():
+        session.part(Recording).stop()
+        allocator.stop_following()
 
 
 @atexit.register
-def stop_tick() -> None:
-    global _tick
-    tick, _tick = _tick, None
-    if tick:
+def _stop_tick() -> None:
+    devices = session.part(Devices)
+    if tick := devices.tick:
         tick.stopped.set()
-        tick.join(1)
+        devices.tick = None
+        if tick.is_alive() and tick is not threading.current_thread():
+            tick.join(1)
 
 
 def _set_watched(watched: bool) -> None:
-    for device in known.values():
+    for device in list(session.part(Devices).known.values()):
         if isinstance(device, CudaDevice):
             device.watched = watched
-
-
-def _forget() -> None:
-    """A forked child has no contexts. With no device known, the wrappers pass through."""
-    global _tick
-    _tick = None
-    known.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)

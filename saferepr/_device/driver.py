@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from uuid import UUID
 
 from saferepr._device.interface import UnreadableError
+from saferepr._interrupts import ours
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -22,9 +23,10 @@ _SIGNATURES = {
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
     "cuStreamIsCapturing": (c_void_p, c_void_p),
-    # Looked up now, since the first lookup runs Python code that a debugger would step into.
-    **dict.fromkeys(("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")),
-    "cuStreamWriteValue32_v2": None,
+    "cuStreamWriteValue32_v2": (c_void_p, c_uint64, c_uint, c_uint),
+    # These are looked up now, since the first lookup runs Python code, which can be interrupted.
+    **dict.fromkeys(("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")),
+    "cuThreadExchangeStreamCaptureMode": None,
 }
 
 
@@ -34,7 +36,7 @@ def load() -> ctypes.CDLL | None:
         library = ctypes.CDLL(LIBRARY)
         for name, arguments in _SIGNATURES.items():
             getattr(library, name).argtypes = arguments
-    except (OSError, AttributeError):
+    except ours(OSError, AttributeError):
         return None
     return library
 
@@ -63,16 +65,10 @@ def version() -> str:
     return f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
-def uuid(index: int) -> str:
+def uuid(index: int) -> UUID:
     raw = ctypes.create_string_buffer(16)
     check(cuda().cuDeviceGetUuid_v2(raw, index), "the GPU could not be identified")
-    return raw.raw.hex()
-
-
-def device_count() -> int:
-    count = c_int()
-    cuda().cuDeviceGetCount(byref(count))
-    return count.value
+    return UUID(bytes=raw.raw)
 
 
 def has_context(index: int) -> bool:
@@ -89,26 +85,35 @@ def context_of(index: int) -> c_void_p:
     return context
 
 
-@contextmanager
-def using(index: int) -> Iterator[ctypes.CDLL]:
-    """Make a device current, in the mode whose calls cannot break any thread's graph capture."""
-    library, mode = cuda(), c_int(_RELAXED_CAPTURE)
-    check(library.cuCtxPushCurrent_v2(context_of(index)), "the GPU's context is gone")
-    library.cuThreadExchangeStreamCaptureMode(byref(mode))
+def call(index: int, function: Callable[..., int], *args: object) -> int:
+    """Call the driver in a device's context, in the mode that cannot break a graph capture."""
+    library, context = cuda(), context_of(index)
+    mode, popped = byref(c_int(_RELAXED_CAPTURE)), byref(c_void_p())
+    # Each change is the first thing in its `try`, so that no interrupt can leave it in force.
     try:
-        yield library
+        library.cuCtxPushCurrent_v2(context)
+        try:
+            library.cuThreadExchangeStreamCaptureMode(mode)
+            return function(*args)
+        finally:
+            library.cuThreadExchangeStreamCaptureMode(mode)
     finally:
-        library.cuThreadExchangeStreamCaptureMode(byref(mode))
-        library.cuCtxPopCurrent_v2(byref(c_void_p()))
+        library.cuCtxPopCurrent_v2(popped)
 
 
-def is_capturing(stream: int) -> bool:
+def is_capturing(index: int, stream: int) -> bool:
     """Also true of the default stream while using it would break another stream's capture."""
     capturing = c_int()
-    status = cuda().cuStreamIsCapturing(stream, byref(capturing))
+    status = call(index, cuda().cuStreamIsCapturing, stream, byref(capturing))
     return bool(capturing.value) or 900 <= status <= 910
 
 
-def pointer_attribute(attribute: int, address: int) -> int | None:
+def has_surfaced_error(index: int) -> bool:
+    """Unlike a query of the stream, this does not make an error surface any sooner."""
+    return call(index, cuda().cuStreamIsCapturing, None, byref(c_int())) in STICKY
+
+
+def pointer_attribute(index: int, attribute: int, address: int) -> int | None:
     value = c_uint64()
-    return None if cuda().cuPointerGetAttribute(byref(value), attribute, address) else value.value
+    failed = call(index, cuda().cuPointerGetAttribute, byref(value), attribute, address)
+    return None if failed else value.value

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Container
 
 import torch
 
 from saferepr._device.interface import Health, UnreadableError
+from saferepr._interrupts import ours
 
 
 class DriverlessDevice:
@@ -24,7 +26,7 @@ class DriverlessDevice:
                     return Health.BUSY
                 if torch.cuda.default_stream(self.name).query():
                     return Health.HEALTHY
-            except RuntimeError as error:
+            except ours(RuntimeError) as error:
                 failures += 1
                 if failures == 2:  # only a sticky error comes again
                     self.error = str(error).partition("\n")[0]
@@ -37,17 +39,23 @@ class DriverlessDevice:
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
-    def lane(self, thread: int) -> None:
+    def lane(self, threads_in_calls: Container[int]) -> None:
         return None
 
-    def passed_unwatched(self, stream: int) -> int:
-        return 0
+    def prepare_rescue(self) -> None:
+        return None
+
+    def passed_unwatched(self, stream: int) -> None:
+        return None
 
     def stream_of(self, address: int) -> None:
         return None
 
-    def allocated_before(self, address: int, time_us: int) -> None:
+    def allocated_before(self, address: int, moment: int) -> None:
         return None
 
     def rescue(self, address: int, into: memoryview) -> None:
         raise UnreadableError("rescue needs NVIDIA's driver")
+
+    def retry_rescue(self) -> None:
+        """There is nothing to try."""

@@ -1,9 +1,13 @@
-"""The age of an allocation, from the allocator's history, which the user may also want."""
+"""The age of an allocation, from the allocator's history, which the user may also want.
+
+An age is a place in the order of allocations. The history's times are not used: torch derives them
+from the wall clock, so they are wrong after that has been stepped.
+"""
 
 from __future__ import annotations
 
+import bisect
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,106 +15,123 @@ import torch
 
 from saferepr import _torch
 from saferepr._contain import contained
+from saferepr._device.allocator import Allocator
+from saferepr._device.interface import Span
+from saferepr._patches import Patches
+from saferepr._state import session
 
 # The host runs about a thousand launches past a fault, and a block takes up to three entries.
-ENTRIES = 20_000
+_ENTRIES = 20_000
+_MOST_READINGS = 5
 
-
-def now_us() -> int:
-    return time.time_ns() // 1000
+_patches = Patches()
 
 
 class Recording:
     """Whose history the allocator is recording. A user's own use of it always wins."""
 
     def __init__(self) -> None:
-        self.ours = False
-        self.unbroken_since = 0
-        self._wanted = self._switching = self._hooked = False
+        self.may_have_gaps = False
+        self._is_ours = self._is_wanted = self._is_switching = False
 
     def start(self) -> None:
-        self._wanted = True
-        if not self._hooked:
-            self._hooked = True
-            for name in _torch.HISTORY_SWITCHES:
-                setattr(torch._C, name, self._yielding(getattr(torch._C, name)))
+        self._is_wanted = True
+        if session.part(Allocator).obstacle:
+            return
+        for name in _torch.HISTORY_SWITCHES:
+            _patches.wrap(torch._C, name, _yielding_to_the_user)
         if not _torch.history_is_on():
             self._switch(on=True)
 
     def stop(self) -> None:
-        self._wanted = False
-        if self.ours:
+        self._is_wanted = False
+        if self._is_ours and not session.part(Allocator).obstacle:
             self._switch(on=False)
+        if not self._is_ours:
+            _patches.undo()
 
     def _switch(self, *, on: bool) -> None:
-        self._switching, self.ours = True, False
         try:
+            self._is_switching, self._is_ours, self.may_have_gaps = True, on, False
             if on:
-                _torch.start_history(ENTRIES)
+                _torch.start_history(_ENTRIES)
             else:
                 _torch.stop_history()
-            self.ours = on
-        except RuntimeError:
-            pass  # only torch's own allocator has a history
         finally:
-            self._switching, self.unbroken_since = False, now_us()
+            self._is_switching = False
 
-    def _yielding(self, switch: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(switch)
-        def switch_for_user(*args: Any, **kwargs: Any) -> Any:
-            if self._switching:
-                return switch(*args, **kwargs)
-            with contained():
-                if self.ours:
-                    self._switch(on=False)
-            try:
-                return switch(*args, **kwargs)
-            finally:
-                self.unbroken_since = now_us()
-                with contained():
-                    if self._wanted:
-                        self.start()
-
-        return switch_for_user
+    def hand_over(self, switch: Callable[[], object], skips_allocations: bool) -> object:
+        """Let the user turn it on or off as if saferepr had never done so."""
+        if self._is_switching or not (self._is_wanted or self._is_ours):
+            return switch()
+        with contained("dating tensors"):
+            if self._is_ours:
+                self._switch(on=False)
+            # A history that is resized while it runs does not keep its entries in one piece.
+            self.may_have_gaps = skips_allocations or _torch.history_is_on()
+        try:
+            return switch()
+        finally:
+            with contained("dating tensors"):
+                if self._is_wanted:
+                    self.start()
 
 
-recording = Recording()
+def _yielding_to_the_user(switch: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(switch)
+    def switch_for_user(*args: Any, **kwargs: Any) -> object:
+        skips = any(type(given) is list and "alloc" in given for given in (*args, *kwargs.values()))
+        return session.part(Recording).hand_over(functools.partial(switch, *args, **kwargs), skips)
+
+    return switch_for_user
 
 
 class Ages:
-    """When each block of a dead device was last allocated."""
+    """The latest allocations of a dead device."""
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self._allocated_at: dict[int, int] = {}
-        self._complete_since = float("inf")
-        self._read_at = 0
-        self._allocations: int | None = None
+        self._total = 0
+        self._latest: list[Span] = []
+        self._bounds_since: dict[int, list[int]] = {}
 
-    def allocated_before(self, address: int, time_us: int) -> bool | None:
-        self.update()
-        allocated_at = self._allocated_at.get(address)
-        if allocated_at is not None and allocated_at >= time_us:
+    def allocated_before(self, address: int, allocations: int) -> bool | None:
+        """Whether the memory at `address` was last handed out among the first `allocations`."""
+        if not self.update():
+            return None
+        if allocations not in self._bounds_since:
+            first = max(0, len(self._latest) - (self._total - allocations))
+            self._bounds_since[allocations] = _bounds_of(self._latest[first:])
+        if bisect.bisect(self._bounds_since[allocations], address) % 2:
             return False
-        return True if self._complete_since <= time_us else None
+        return True if self._total - allocations <= len(self._latest) else None
 
-    def update(self) -> None:
-        """Cached blocks are still handed out after a fault, so the history keeps growing."""
-        try:
-            allocations = _torch.memory_stats(self._index)["allocation"]["all"]["allocated"]
-            if allocations == self._allocations:
-                return
-            entries = _torch.history(self._index)
-        except RuntimeError:
-            return
-        times = [(e["addr"], e.get("time_us", 0)) for e in entries if e["action"] == "alloc"]
-        if recording.ours and len(entries) < ENTRIES:
-            since: float = recording.unbroken_since
-        elif times and times[0][1] and _torch.history_is_on():
-            since = max(times[0][1], recording.unbroken_since)
+    def update(self) -> bool:
+        """Catch up, since cached blocks are still handed out after a fault. False if it cannot."""
+        allocator = session.part(Allocator)
+        for _ in range(_MOST_READINGS):
+            if (counts := allocator.counts(self._index)) is None:
+                return False
+            if not (new := counts.allocations - self._total):
+                return True
+            recorded = [] if session.part(Recording).may_have_gaps else self._read_history()
+            if allocator.counts(self._index) == counts:  # No other thread has come between.
+                latest = self._latest + recorded[-new:] if new <= len(recorded) else recorded
+                self._total, self._latest, self._bounds_since = counts.allocations, latest, {}
+                return True
+        return False
+
+    def _read_history(self) -> list[Span]:
+        entries = session.part(Allocator).history(self._index)
+        return [Span(e["addr"], e["size"]) for e in entries if e["action"] == "alloc"]
+
+
+def _bounds_of(spans: list[Span]) -> list[int]:
+    """The starts and ends, in turn, of the stretches of memory that `spans` cover."""
+    bounds: list[int] = []
+    for address, size in sorted(spans):
+        if bounds and address <= bounds[-1]:
+            bounds[-1] = max(bounds[-1], address + size)
         else:
-            since = float("inf")
-        if since > self._read_at:  # otherwise this reading overlaps the last
-            self._complete_since = since
-        self._allocated_at.update(times)
-        self._allocations, self._read_at = allocations, now_us()
+            bounds += [address, address + size]
+    return bounds

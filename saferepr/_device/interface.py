@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 WITNESS_LIMIT = 1 << 20
-PAGE_BITS = 21
 
-Span = tuple[int, int]  # address, size
-Witness = tuple[int, int, memoryview, int]  # a span, and the memory and offset of the host's copy
+
+class Span(NamedTuple):
+    address: int
+    size: int
+
+
+class Witness(NamedTuple):
+    """The host's copy of the device's memory at `address`, as it was just before a call."""
+
+    address: int
+    data: memoryview
 
 
 class Health(Enum):
@@ -25,25 +33,11 @@ class UnreadableError(Exception):
     """Device memory cannot be rescued. The message is the reason, for the user."""
 
 
-class Pages(set[int]):
-    """The numbers of the 2 MiB pages that watched calls have met since segments last changed."""
-
-    __slots__ = ("due",)
-
-    def __init__(self) -> None:
-        self.due = 0  # when to look for new segments, in nanoseconds; at once after a new page
-
-
 class Lane(Protocol):
     """The marks of one thread on one stream. A call lies between an odd mark and the next."""
 
     stream: int
     issued: int
-    pages: Pages
-    last_used: int  # nanoseconds
-
-    def prepare_rescue(self) -> None:
-        """Make new segments ready for rescue. Slow, and useless once an error has surfaced."""
 
     def reached(self) -> int:
         """The last mark that the device has passed."""
@@ -51,13 +45,15 @@ class Lane(Protocol):
     def enter(self, operands: Sequence[Span]) -> list[Witness] | None:
         """Queue witnesses of `operands` and an opening mark; None if marks must stand aside."""
 
-    def leave(self) -> bool:
-        """Queue the closing mark, and tell whether it has landed already."""
+    def leave(self) -> None:
+        """Queue the closing mark, if a call is open. Doing so twice is harmless."""
 
 
 class Device(Protocol):
+    """A moment in its life is given as the number of allocations that had been made by then."""
+
     name: torch.device
-    error: str | None  # what the device died of
+    error: str | None  # It tells what the device died of.
 
     @property
     def marks_failure(self) -> str | None:
@@ -69,17 +65,23 @@ class Device(Protocol):
     def is_capturing(self) -> bool:
         """Whether a graph capture forbids this thread to read or wait."""
 
-    def lane(self, thread: int) -> Lane | None:
+    def lane(self, threads_in_calls: Container[int]) -> Lane | None:
         """The lane of the calling thread and its current stream."""
 
-    def passed_unwatched(self, stream: int) -> int:
-        """A time, in µs, that `stream` is known to have passed without any watched call; or 0."""
+    def prepare_rescue(self) -> int | None:
+        """Make new memory ready for rescue, and return the present moment if that is known."""
+
+    def passed_unwatched(self, stream: int) -> int | None:
+        """A moment that `stream` is known to have passed, apart from any watched call."""
 
     def stream_of(self, address: int) -> int | None:
         """The stream that the memory at `address` was allocated on."""
 
-    def allocated_before(self, address: int, time_us: int) -> bool | None:
-        """Whether the block that now starts at `address` is older than that. None if unknown."""
+    def allocated_before(self, address: int, moment: int) -> bool | None:
+        """Whether the block that now holds `address` is older than that. None if unknown."""
 
     def rescue(self, address: int, into: memoryview) -> None:
         """Read frozen memory, or raise UnreadableError."""
+
+    def retry_rescue(self) -> None:
+        """Forget that rescue has failed, since the user may have removed the cause."""

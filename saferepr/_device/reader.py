@@ -11,19 +11,20 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from uuid import UUID
 
 from saferepr._device import driver, reader_program
 from saferepr._device.interface import UnreadableError
+from saferepr._device.reader_program import Request
+from saferepr._interrupts import ignoring, ours
+from saferepr._state import session
 
-_START_SECONDS = 5.0
+_START_SECONDS = 30.0
 _ANSWER_SECONDS = 3.0
-_PIECE = 2 << 20  # the window holds two, so that both processes copy at once
+_PIECE = 2 << 20  # The window holds two, so that both processes copy at once.
 _SMALL = 1 << 16
 _HUGE_PAGE = 2 << 20
 _OUT_OF_MEMORY = 2
-# A virtual environment's launcher on Windows is another process than the Python that it starts.
-_PYTHON = getattr(sys, "_base_executable", None) if sys.platform == "win32" else None
 
 
 class ReaderGoneError(UnreadableError):
@@ -31,108 +32,120 @@ class ReaderGoneError(UnreadableError):
 
 
 class ReaderFailedError(UnreadableError):
-    """No reader will work."""
+    """Another reader would fail too, if it were started now."""
 
 
-_readers: list[Reader] = []
+class NoSuchGpuError(ReaderFailedError):
+    """The driver knows no GPU by the name that the reader was given."""
 
 
-@atexit.register  # now, so that it runs after any exit hook that needs a reader
+class _OpenReaders(set["Reader"]):
+    """Those that this process has started and not yet closed."""
+
+
+@atexit.register  # It is registered now, so that it runs after any exit hook that needs a reader.
 def _close_all() -> None:
-    for reader in _readers:
+    for reader in list(session.part(_OpenReaders)):
         reader.close()
 
 
 def _ask_for_huge_pages(memory: memoryview) -> None:
     """Touching fresh memory one small page at a time takes longer than all the copying."""
-    if len(memory) >= _HUGE_PAGE and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+    if len(memory) >= _HUGE_PAGE:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         lead = -address % _HUGE_PAGE
-        whole = (len(memory) - lead) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + lead), ctypes.c_size_t(whole), advice)
+        start, size = address + lead, (len(memory) - lead) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 class Reader:
-    def __init__(self, uuid: str) -> None:
+    def __init__(self) -> None:
         self.chunks: set[str] = set()
-        self._owner = os.getpid()
+        # This is false during each exchange, so that one that is interrupted retires the reader.
+        self.is_ready = False
         self._process: subprocess.Popen[bytes] | None = None
-        self._window: memoryview | None = None
-        self._channel, theirs = socket.socketpair()
-        _readers.append(self)
+        self._channel, self._their_end = socket.socketpair()
+        self._window = memoryview(b"")
+        session.part(_OpenReaders).add(self)
+
+    def start(self, gpu: UUID, prefix: str) -> None:
+        """It sees only the GPU, or the MIG slice, that is called `prefix`-`gpu`."""
         try:
-            with theirs:
-                self._spawn(uuid, theirs)
+            self._spawn(gpu, prefix)
             self._channel.settimeout(_START_SECONDS)
             status = self._status()
-        except (OSError, UnreadableError) as error:
+        except ours(OSError, UnreadableError) as error:
             self.close()
-            raise ReaderFailedError(f"the reader could not start: {error}") from None
+            is_gone = isinstance(error, (ReaderGoneError, BrokenPipeError))
+            kind: type[UnreadableError] = ReaderGoneError if is_gone else ReaderFailedError
+            raise kind(f"the reader could not start: {error}") from None
         if status:
             self.close()
             why = " (it needs about 600 MB on the GPU)" if status == _OUT_OF_MEMORY else ""
-            raise ReaderFailedError(f"the reader could not start: {driver.error_text(status)}{why}")
+            kind = NoSuchGpuError if status == reader_program.NO_DEVICE else ReaderFailedError
+            raise kind(f"the reader could not start: {driver.error_text(status)}{why}")
         self._channel.settimeout(_ANSWER_SECONDS)
+        self.is_ready = True
 
-    def _spawn(self, uuid: str, theirs: socket.socket) -> None:
-        window = os.memfd_create("saferepr") if hasattr(os, "memfd_create") else None
-        try:
-            if window is not None:
-                os.ftruncate(window, 2 * _PIECE)
-                self._window = memoryview(mmap.mmap(window, 0))
-            shared = [file for file in (theirs.fileno(), window) if file is not None]
-            self._process = process = subprocess.Popen(
-                [_PYTHON or sys.executable, "-I", "-S", "-"],
+    def _spawn(self, gpu: UUID, prefix: str) -> None:
+        with self._their_end as end, open(os.memfd_create("saferepr"), "r+b") as window:
+            window.truncate(2 * _PIECE)
+            self._window = memoryview(mmap.mmap(window.fileno(), 0))
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=() if sys.platform == "win32" else shared,
-                start_new_session=True,  # Ctrl-C is meant for the user's program
+                # Starting the driver takes seconds for each GPU that it sees.
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": f"{prefix}-{gpu}"},
+                pass_fds=(end.fileno(), window.fileno()),
+                start_new_session=True,  # Ctrl-C is meant for the user's program.
             )
-        finally:
-            if window is not None:
-                os.close(window)
-        if sys.platform == "win32":
-            end = theirs.share(process.pid)
-        else:
-            end = theirs.fileno()
-        call = f"\nserve{(driver.LIBRARY, uuid, self._owner, end, window)!r}\n"
-        assert process.stdin
-        with process.stdin:
-            process.stdin.write(Path(reader_program.__file__).read_bytes() + call.encode())
+            arguments = driver.LIBRARY, gpu.hex, os.getpid(), end.fileno(), window.fileno()
+        assert self._process.stdin
+        with self._process.stdin as program:
+            program.write(Path(reader_program.__file__).read_bytes())
+            program.write(f"\nserve{arguments!r}\n".encode())
 
     def open_chunk(self, key: str, descriptor: int, size: int) -> None:
-        self._send({"key": key, "size": size}, descriptor)
-        driver.check(self._status(), "the reader could not map the memory")
+        self._send(Request(key=key, offset=0, size=size, window=None), descriptor)
+        self._check("the reader could not map the memory")
         self.chunks.add(key)
+        self.is_ready = True
 
     def read(self, key: str, offset: int, into: memoryview) -> None:
         _ask_for_huge_pages(into)
-        window = self._window if len(into) > _SMALL else None
-        filled: tuple[memoryview, memoryview] | None = None
+        uses_window = len(into) > _SMALL
+        waiting = arrived = into[:0]
         for start in range(0, len(into), _PIECE):
             piece, at = into[start : start + _PIECE], start % (2 * _PIECE)
-            where = {"key": key, "offset": offset + start, "size": len(piece)}
-            self._send(where if window is None else {**where, "window": at})
-            if filled:
-                filled[0][:] = filled[1]
-            driver.check(self._status(), "the reader could not read the memory")
-            if window is None:
-                self._receive(piece)
+            window = at if uses_window else None
+            self._send(Request(key=key, offset=offset + start, size=len(piece), window=window))
+            waiting[:] = arrived
+            self._check("the reader could not read the memory")
+            if uses_window:
+                waiting, arrived = piece, self._window[at : at + len(piece)]
             else:
-                filled = piece, window[at : at + len(piece)]
-        if filled:
-            filled[0][:] = filled[1]
+                self._receive(piece)
+        waiting[:] = arrived
+        self.is_ready = True
 
-    def _send(self, request: dict[str, Any], descriptor: int | None = None) -> None:
+    def _send(self, request: Request, descriptor: int | None = None) -> None:
+        self.is_ready = False
         line = json.dumps(request).encode() + b"\n"
         try:
             if descriptor is None:
-                self._channel.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+                self._channel.sendall(line, socket.MSG_NOSIGNAL)
             else:
                 socket.send_fds(self._channel, [line], [descriptor])
-        except OSError:
+        except ours(OSError):
+            self.close()
             raise ReaderGoneError("the reader was ended") from None
+
+    def _check(self, doing: str) -> None:
+        if status := self._status():
+            self.is_ready = True
+            driver.check(status, doing)
 
     def _status(self) -> int:
         self._receive(raw := memoryview(bytearray(reader_program.STATUS.size)))
@@ -144,16 +157,18 @@ class Reader:
                 if not (count := self._channel.recv_into(into)):
                     raise ConnectionError
                 into = into[count:]
-        except TimeoutError:
-            raise ReaderFailedError("the reader did not answer") from None
-        except OSError:
+        except ours(OSError) as error:
+            self.close()
+            if isinstance(error, TimeoutError):
+                raise ReaderFailedError("the reader did not answer") from None
             raise ReaderGoneError("the reader was ended") from None
 
     def close(self) -> None:
+        self.is_ready = False
         self._channel.close()
-        if self._process and os.getpid() == self._owner:
+        if self._process:
             self._process.kill()
-            try:
+            # One that is stuck in the driver is left for the system to reap.
+            with ignoring(subprocess.TimeoutExpired):
                 self._process.wait(1)
-            except subprocess.TimeoutExpired:
-                return  # stuck in the driver; the system reaps it
+        session.part(_OpenReaders).discard(self)

@@ -12,14 +12,23 @@ import mmap
 import os
 import socket
 import struct
-import sys
 import threading
 import time
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any
+from typing import TypedDict
 
 STATUS = struct.Struct("<i")
-_NO_DEVICE, _POSIX_FD, _LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 100, 1, 1, 1, 3
+NO_DEVICE = 100
+_POSIX_FD, _LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
+
+
+class Request(TypedDict):
+    """It asks for a copy or, with a descriptor, for a chunk to be mapped."""
+
+    key: str
+    offset: int
+    size: int
+    window: int | None  # The bytes go to this offset of the shared window, or else to the channel.
 
 
 class _Handle(ctypes.Structure):
@@ -46,7 +55,7 @@ class _Mappings:
                 _check(cuda.cuDevicePrimaryCtxRetain(byref(context), self.device))
                 _check(cuda.cuCtxSetCurrent(context))
                 return
-        raise _DriverError(_NO_DEVICE)
+        raise _DriverError(NO_DEVICE)
 
     def open_segment(self, key: str) -> None:
         base, handle = c_uint64(), _Handle.from_buffer_copy(bytes.fromhex(key))
@@ -54,13 +63,8 @@ class _Mappings:
         self.bases[key] = base.value
 
     def open_chunk(self, key: str, descriptor: int, length: int) -> None:
-        cuda, base, chunk, size, zero = (
-            self.cuda,
-            c_uint64(),
-            c_uint64(),
-            c_size_t(length),
-            c_uint64(),
-        )
+        cuda, size = self.cuda, c_size_t(length)
+        base, chunk, zero = c_uint64(), c_uint64(), c_uint64()
         status = cuda.cuMemImportFromShareableHandle(byref(chunk), c_void_p(descriptor), _POSIX_FD)
         os.close(descriptor)
         _check(status or cuda.cuMemAddressReserve(byref(base), size, zero, zero, zero))
@@ -84,26 +88,20 @@ def _end_with(parent: int) -> None:
     os._exit(0)
 
 
-def _receive(channel: socket.socket) -> tuple[dict[str, Any], list[int]]:
+def _receive(channel: socket.socket) -> tuple[Request, list[int]]:
     line, descriptors = b"", list[int]()
     while not line.endswith(b"\n"):
-        if sys.platform == "win32":
-            more, passed = channel.recv(4096), []
-        else:
-            more, passed, _, _ = socket.recv_fds(channel, 4096, 1)
+        more, passed, _, _ = socket.recv_fds(channel, 4096, 1)
         if not more:
             os._exit(0)
         line, descriptors = line + more, descriptors + passed
     return json.loads(line), descriptors
 
 
-def serve(library: str, uuid: str, parent: int, end: Any, window_file: int | None) -> None:
-    if sys.platform == "win32":
-        channel = socket.fromshare(end)
-    else:
-        channel = socket.socket(fileno=end)
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    window = memoryview(b"" if window_file is None else mmap.mmap(window_file, 0))
+def serve(library: str, uuid: str, parent: int, end: int, window_file: int) -> None:
+    channel = socket.socket(fileno=end)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    window = memoryview(mmap.mmap(window_file, 0))
     try:
         mappings = _Mappings(library, uuid)
     except _DriverError as error:
@@ -112,7 +110,7 @@ def serve(library: str, uuid: str, parent: int, end: Any, window_file: int | Non
     channel.sendall(STATUS.pack(0))
     while True:
         request, descriptors = _receive(channel)
-        key, size, at, reply = request["key"], request["size"], request.get("window"), b""
+        key, size, at, reply = request["key"], request["size"], request["window"], b""
         try:
             if descriptors:
                 mappings.open_chunk(key, descriptors[0], size)

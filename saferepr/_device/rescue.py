@@ -3,66 +3,70 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import os
-import sys
 import threading
+import time
 from ctypes import byref, c_int, c_uint64, c_void_p
-from typing import Any
 
 from saferepr import _torch
 from saferepr._device import driver
+from saferepr._device.allocator import Allocator
+from saferepr._device.exports import Exports
 from saferepr._device.interface import UnreadableError
-from saferepr._device.reader import Reader, ReaderFailedError, ReaderGoneError
-from saferepr._device.saferepr_exports import Exports
+from saferepr._device.reader import NoSuchGpuError, Reader, ReaderFailedError, ReaderGoneError
+from saferepr._state import session
 
-_MOST_READERS = 3
+_MOST_TRIES = 3
+_SHORTEST_REST_SECONDS = 2.0
 _POSIX_FD = 1
 
 
 class Rescue:
     def __init__(self, index: int, exports: Exports) -> None:
         self._index, self._exports = index, exports
+        self._segments: list[_torch.Segment] | None = None
         self._reader: Reader | None = None
-        self._readers_started = 0
-        self._failure: str | None = None
+        self._failure, self._resting_until = "", 0.0
         self._lock = threading.RLock()
 
-    @functools.cached_property
-    def _segments(self) -> list[dict[str, Any]]:
-        """A dead device can neither gain a segment nor lose one."""
-        try:
-            found = [s for s in _torch.segments() if s["device"] == self._index]
-        except RuntimeError:  # only torch's own allocator has segments
-            found = []
-        return sorted(found, key=lambda segment: segment["address"])
-
-    def segment_of(self, address: int) -> dict[str, Any] | None:
-        after = bisect.bisect(self._segments, address, key=lambda segment: segment["address"])
-        segment = self._segments[after - 1] if after else None
+    def segment_of(self, address: int) -> _torch.Segment | None:
+        # They are listed once, since a dead device can neither gain a segment nor lose one.
+        if self._segments is None and (found := session.part(Allocator).segments(self._index)):
+            self._segments = sorted(found, key=lambda segment: segment["address"])
+        segments = self._segments or []
+        after = bisect.bisect(segments, address, key=lambda segment: segment["address"])
+        segment = segments[after - 1] if after else None
         return segment if segment and address < segment["address"] + segment["total_size"] else None
 
     def read(self, address: int, into: memoryview) -> None:
-        segment = self.segment_of(address)
-        if segment is None:
-            raise UnreadableError("its memory is not from torch's caching allocator")
+        if not self._exports.are_allowed:
+            raise UnreadableError("rescue is off on Windows and WSL, where it may erase tensors")
+        if (segment := self.segment_of(address)) is None:
+            obstacle = session.part(Allocator).obstacle
+            raise UnreadableError(obstacle or "its memory is not from torch's caching allocator")
         with self._lock:
-            while self._failure is None:
-                try:
-                    if segment.get("is_expandable"):
-                        return self._read_chunks(address, into)
-                    return self._read_segment(segment["address"], address, into)
-                except ReaderGoneError as error:
-                    self._drop_reader()
-                    if self._readers_started >= _MOST_READERS:
-                        self._failure = str(error)
-                except ReaderFailedError as error:
-                    self._drop_reader()
-                    self._failure = str(error)
-                except KeyboardInterrupt:  # an answer may be on its way
-                    self._drop_reader()
+            if (started := time.monotonic()) < self._resting_until:
+                raise UnreadableError(self._failure)
+            try:
+                self._read_with_retries(segment, address, into)
+            except (ReaderGoneError, ReaderFailedError) as error:
+                # A list of tensors must not wait for a failing reader once for each of them.
+                rest = max(_SHORTEST_REST_SECONDS, 3 * (time.monotonic() - started))
+                self._failure, self._resting_until = str(error), time.monotonic() + rest
+                raise
+
+    def forget_failure(self) -> None:
+        self._resting_until = 0.0
+
+    def _read_with_retries(self, segment: _torch.Segment, address: int, into: memoryview) -> None:
+        for tries_left in reversed(range(_MOST_TRIES)):
+            try:
+                if segment["is_expandable"]:
+                    return self._read_chunks(address, into)
+                return self._read_segment(segment["address"], address, into)
+            except ReaderGoneError:
+                if not tries_left:
                     raise
-            raise UnreadableError(self._failure)
 
     def _read_segment(self, base: int, address: int, into: memoryview) -> None:
         export = self._exports.by_address.get(base)
@@ -74,12 +78,11 @@ class Rescue:
 
     def _read_chunks(self, address: int, into: memoryview) -> None:
         while into:
-            with driver.using(self._index):
-                base = driver.pointer_attribute(driver.MAPPING_BASE, address)
-                size = driver.pointer_attribute(driver.MAPPING_SIZE, address)
-            if base is None or size is None or sys.platform == "win32":
+            base = driver.pointer_attribute(self._index, driver.MAPPING_BASE, address)
+            size = driver.pointer_attribute(self._index, driver.MAPPING_SIZE, address)
+            if base is None or size is None:
                 raise UnreadableError("the driver cannot share this expandable segment")
-            if self._reader is None or str(base) not in self._reader.chunks:
+            if not (self._reader and self._reader.is_ready and str(base) in self._reader.chunks):
                 descriptor = self._export_chunk(base)
                 try:
                     self._running().open_chunk(str(base), descriptor, size)
@@ -90,22 +93,25 @@ class Rescue:
             address, into = address + length, into[length:]
 
     def _export_chunk(self, base: int) -> int:
-        chunk, descriptor = c_uint64(), c_int()
-        with driver.using(self._index) as cuda:
-            status = cuda.cuMemRetainAllocationHandle(byref(chunk), c_void_p(base))
-            status = status or cuda.cuMemExportToShareableHandle(
-                byref(descriptor), chunk, _POSIX_FD, c_uint64(0)
-            )
+        cuda, chunk, descriptor = driver.cuda(), c_uint64(), c_int()
+        retain, share = cuda.cuMemRetainAllocationHandle, cuda.cuMemExportToShareableHandle
+        status = driver.call(self._index, retain, byref(chunk), c_void_p(base)) or driver.call(
+            self._index, share, byref(descriptor), chunk, _POSIX_FD, c_uint64(0)
+        )
         driver.check(status, "no IPC here")
         return descriptor.value
 
     def _running(self) -> Reader:
-        if self._reader is None:
-            self._readers_started += 1
-            self._reader = Reader(driver.uuid(self._index))
+        if not (self._reader and self._reader.is_ready):
+            if self._reader:
+                self._reader.close()
+            try:
+                return self._start_reader("GPU")
+            except NoSuchGpuError:
+                return self._start_reader("MIG")
         return self._reader
 
-    def _drop_reader(self) -> None:
-        if self._reader:
-            self._reader.close()
-            self._reader = None
+    def _start_reader(self, prefix: str) -> Reader:
+        self._reader = Reader()
+        self._reader.start(driver.uuid(self._index), prefix)
+        return self._reader

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from saferepr import _torch
-from saferepr._device import devices
-from saferepr._device.history import now_us
-from saferepr._device.interface import Health, Pages, Span, UnreadableError, Witness
+from saferepr._device.devices import Devices
+from saferepr._device.interface import Health, Span, UnreadableError, Witness
+from saferepr._state import session
 
 NAME = "sim"
 _ASSERT = "device-side assert triggered"
@@ -29,23 +29,21 @@ class SimulatedLane:
 
     def __init__(self, device: SimulatedDevice) -> None:
         self._device, self.issued, self._reached = device, 0, 0
-        self.pages, self.last_used = Pages(), 0
-
-    def prepare_rescue(self) -> None:
-        """Its memory is always ready."""
 
     def reached(self) -> int:
         return self._reached
 
     def enter(self, operands: Sequence[Span]) -> list[Witness]:
-        self.leave()
-        return [(*span, memoryview(bytearray(ctypes.string_at(*span))), 0) for span in operands]
+        self._mark((self.issued + 1) | 1)
+        return [Witness(s.address, memoryview(bytearray(ctypes.string_at(*s)))) for s in operands]
 
-    def leave(self) -> bool:
-        self.issued += 1
+    def leave(self) -> None:
+        self._mark(self.issued + self.issued % 2)
+
+    def _mark(self, number: int) -> None:
+        self.issued = number
         if self._device.frozen is None:
-            self._reached = self.issued
-        return self._reached == self.issued
+            self._reached = number
 
 
 class SimulatedDevice:
@@ -60,9 +58,9 @@ class SimulatedDevice:
         self.frozen: list[torch.UntypedStorage] | None = None
         self._lane = SimulatedLane(self)
         self._memory: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._allocated_at: dict[int, int] = {}
+        self._allocations: list[Span] = []
         self._register_kernels()
-        devices.known[self.name] = self
+        session.part(Devices).known[self.name] = self
 
     def health(self, wait: float = 0.0) -> Health:
         if self.frozen is None:
@@ -73,17 +71,20 @@ class SimulatedDevice:
     def is_capturing(self) -> bool:
         return False
 
-    def lane(self, thread: int) -> SimulatedLane:
+    def lane(self, threads_in_calls: Container[int]) -> SimulatedLane:
         return self._lane
 
-    def passed_unwatched(self, stream: int) -> int:
-        return 0
+    def prepare_rescue(self) -> int:
+        return len(self._allocations)
+
+    def passed_unwatched(self, stream: int) -> None:
+        return None
 
     def stream_of(self, address: int) -> int:
         return self._lane.stream
 
-    def allocated_before(self, address: int, time_us: int) -> bool:
-        return self._allocated_at.get(address, 0) < time_us
+    def allocated_before(self, address: int, moment: int) -> bool:
+        return not any(0 <= address - start < size for start, size in self._allocations[moment:])
 
     def rescue(self, address: int, into: memoryview) -> None:
         for memory in self.frozen or ():
@@ -91,6 +92,9 @@ class SimulatedDevice:
                 into[:] = ctypes.string_at(address, len(into))
                 return
         raise UnreadableError("its memory did not exist at the fault")
+
+    def retry_rescue(self) -> None:
+        """Its rescue never fails for a passing reason."""
 
     def _register_kernels(self) -> None:
         cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -166,6 +170,6 @@ class SimulatedDevice:
             ctypes.memset(memory.data_ptr(), _LEFTOVER, memory.nbytes())
         storage = _torch.storage_at(memory.data_ptr(), self.name, memory.nbytes())
         storage.host = self._memory[memory.data_ptr()] = memory
-        self._allocated_at[memory.data_ptr()] = now_us()
+        self._allocations.append(Span(memory.data_ptr(), memory.nbytes()))
         self._set(tensor, storage, host.storage_offset(), host.shape, host.stride())
         return tensor

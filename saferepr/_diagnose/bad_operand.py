@@ -15,11 +15,12 @@ from saferepr._diagnose.names import named_at, tensors_in
 from saferepr._diagnose.source_code import loop_variables
 from saferepr._errors import BadOperandError
 from saferepr._places import Location, users_location
+from saferepr._record.call import Call
 from saferepr._record.evidence import Culprit
-from saferepr._record.recall import Container, ModuleCall, Scope, module_calls_of, scopes_of
+from saferepr._record.notes import Container
+from saferepr._record.recall import ModuleCall, Scope, module_calls_of, plain, scopes_of
 from saferepr._record.requirements import Breach
-from saferepr._record.saferepr_call import Call
-from saferepr._record.saferepr_stack import STEP_NAMES
+from saferepr._record.stack import STEP_NAMES
 from saferepr._record.views import View, plain_torch
 from saferepr._render.describe import describe
 from saferepr._render.line import dtype_name
@@ -47,9 +48,9 @@ def diagnose_culprit(
     user = users_location(stack)
     module, title = _module_names(modules)
     hint, then = None, []
-    with contained(), plain_torch():
+    with contained("hints"), plain_torch():
         hint = hint_for(Case(operator, breach, module, _surroundings(scopes, modules)))
-    with contained():
+    with contained("the report's variables"):
         then = [] if prevented else _batch(scopes, modules, user)
     is_table = bool(modules) and isinstance(modules[-1].module, _TABLES)
     rows = [("operand", _operand_text(breach)), *then]
@@ -149,7 +150,7 @@ def _batch(scopes: list[Scope], modules: list[ModuleCall], user: Location | None
     named = named_at(user, variables) if user else {}
     views = _views_in(named)
     if not views and modules:
-        given = modules[0].kwargs.plain() if type(modules[0].kwargs) is Container else {}
+        given = plain(modules[0].kwargs) if type(modules[0].kwargs) is Container else {}
         views = _views_in({"args": modules[0].args, **given})
     return [("then", f"{name} = {describe(view)}") for name, view in views[:_MOST_TENSORS]]
 

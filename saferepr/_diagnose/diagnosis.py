@@ -9,7 +9,9 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
+from saferepr._contain import Failures
 from saferepr._places import Location
+from saferepr._state import session
 from saferepr._text import printable
 
 KEYS = (
@@ -30,6 +32,10 @@ class Diagnosis:
     _rows: list[Row] = field(default_factory=list)
     # The noted call, for a replay. It stays behind when a diagnosis is pickled.
     _culprit: Any = None
+
+    def __post_init__(self) -> None:
+        for part, error in list(session.part(Failures).by_part.items()):
+            self._rows.append(("note", f"part of saferepr was off, since {part} failed: {error}"))
 
     def to_dict(self) -> dict[str, Any]:
         return {key: _plain(self._facts.get(key)) for key in KEYS}

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import weakref
+from dataclasses import dataclass
 
 from saferepr._diagnose.bad_operand import diagnose_culprit
-from saferepr._diagnose.diagnosis import Diagnosis
+from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
 from saferepr._diagnose.mismatch import diagnose_mismatch
 from saferepr._diagnose.target import device_error, guard_error, mismatch_error, raised_at
 from saferepr._diagnose.unknown import diagnose_unknown
 from saferepr._places import Location
 from saferepr._record.evidence import Evidence, gather
+from saferepr._record.views import plain_torch
+from saferepr._state import session
 
 _BUSY_SECONDS = 2.0
 
-# A fault surfaces once, however many errors follow it.
-_found: weakref.WeakKeyDictionary[Evidence, tuple[Location | None, Diagnosis]] = (
-    weakref.WeakKeyDictionary()
-)
+
+@dataclass
+class _Latest:
+    """A fault surfaces once, however many errors follow it."""
+
+    evidence: Evidence | None = None
+    surfaced: Location | None = None
+    diagnosis: Diagnosis | None = None
 
 
 def diagnose(error: BaseException | None, wait: float = _BUSY_SECONDS) -> Diagnosis | None:
@@ -30,9 +36,15 @@ def diagnose(error: BaseException | None, wait: float = _BUSY_SECONDS) -> Diagno
 
 
 def _of_fault(evidence: Evidence, surfaced: Location | None) -> Diagnosis:
-    if evidence not in _found or (surfaced and not _found[evidence][0]):
-        if evidence.culprit:
-            _found[evidence] = surfaced, diagnose_culprit(evidence.culprit, surfaced)
-        else:
-            _found[evidence] = surfaced, diagnose_unknown(evidence, surfaced)
-    return _found[evidence][1]
+    if evidence.unreadable:
+        with plain_torch(keep_grad_mode=True):
+            evidence.look_for_culprit()
+    latest, culprit = session.part(_Latest), evidence.culprit
+    surfaced, diagnosis = latest.surfaced or surfaced, latest.diagnosis
+    is_same = (latest.evidence, latest.surfaced) == (evidence, surfaced)
+    if not (diagnosis and is_same and culprit_of(diagnosis) is culprit):
+        diagnosis = (
+            diagnose_culprit(culprit, surfaced) if culprit else diagnose_unknown(evidence, surfaced)
+        )
+        latest.diagnosis, latest.evidence, latest.surfaced = diagnosis, evidence, surfaced
+    return diagnosis

@@ -13,8 +13,9 @@ import torch
 
 from saferepr import _torch
 from saferepr._diagnose.source_code import expression_at, paths_in
+from saferepr._interrupts import ours
 from saferepr._places import Location, Owner, owner_of
-from saferepr._record.recall import Container
+from saferepr._record.notes import Container
 from saferepr._record.views import View
 
 _MOST_OBJECTS = 200_000
@@ -24,14 +25,14 @@ _LEAVES = (str, bytes, int, float, type, types.ModuleType, type(None))
 def _attributes(value: Any) -> dict[str, Any]:
     try:
         found = dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
+    except ours(AttributeError):
         found = {}
     for cls in type(value).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
             if isinstance(slot, types.MemberDescriptorType):
                 try:
                     found[name] = slot.__get__(value)
-                except AttributeError:
+                except ours(AttributeError):
                     continue
     return found
 
@@ -69,7 +70,7 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield name, cell.cell_contents
-        except ValueError:
+        except ours(ValueError):
             continue
     if owner_of(code.co_filename) is Owner.USER:
         yield from (

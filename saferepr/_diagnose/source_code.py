@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
+from saferepr._interrupts import ours
 from saferepr._places import Location
 
 _TRAINING = re.compile(r"\.backward\(|\.step\(|[lL]oader|\bnext\(|\bepoch")
@@ -20,7 +21,7 @@ def parse(source: str) -> ast.Module | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user has seen them, when Python compiled it
             return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
+    except ours(SyntaxError, ValueError, RecursionError):
         return None
 
 

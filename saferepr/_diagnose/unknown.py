@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from saferepr._device import devices
+from saferepr._contain import Failures
+from saferepr._device.devices import Devices
 from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
 from saferepr._places import Location, users_location
-from saferepr._record import saferepr_wrappers as wrappers
 from saferepr._record.evidence import Evidence
-from saferepr._record.progress import LeftCall
+from saferepr._record.ledger import MarkedCall
 from saferepr._record.recall import scopes_of
-from saferepr._record.saferepr_call import Call
+from saferepr._record.saferepr_wrappers import WATCHING, Watch
+from saferepr._state import session
 
 _GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
 _NEXT = (
@@ -18,37 +19,38 @@ _NEXT = (
 )
 
 
-def _location(call: Call | LeftCall) -> Location | None:
-    return users_location([scope.location for scope in scopes_of(call)])
+def _location(marked: MarkedCall) -> Location | None:
+    return users_location([scope.location for scope in scopes_of(marked.call)])
 
 
 def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis:
-    stopped = [*evidence.entered, *evidence.unreached]
-    device = stopped[0].device if stopped else evidence.devices[0]
+    progress = evidence.progress
+    stopped = [*progress.entered, *progress.unreached]
+    device = stopped[0].call.device if stopped else evidence.devices[0]
     before = (_location(stopped[0]) if stopped else None) or surfaced
-    after = _location(evidence.left[-1]) if evidence.left else None
+    after = _location(progress.left[-1]) if progress.left else None
     excerpt = []
     for word, location in (("after", after), ("before", before)):
         if location:
             excerpt += [f"the fault lies {word} {location}", *quoted(location, underline=False)]
     rows: list[Row] = []
-    for call in evidence.entered:
-        inside = f"the device stopped inside {call.operator.rule.name}"
-        if reason := evidence.unreadable.get(call):
+    for marked in progress.entered:
+        inside = f"the device stopped inside {marked.call.operator.rule.name}"
+        if reason := evidence.unreadable.get(marked):
             rows += [
                 ("note", f"{inside}, whose operand could not be read: {reason}"),
                 ("help", _GUARD),
             ]
         else:
             rows.append(("note", f"{inside}, but its operands keep its rule"))
-    has_marks = evidence.left or evidence.entered
-    if not (wrappers.watching and (devices.watched_from_the_start or has_marks)):
+    saw_everything = session.part(Watch).is_on and session.part(Devices).watched_from_the_start
+    if not (saw_everything or progress.left or progress.entered):
         rows.append(("note", "saferepr was not watching from the start, and has no mark before it"))
         rows.append(("help", "call saferepr.install() at the start, or use `saferepr run`"))
     elif device.marks_failure:
         rows += [("note", f"marks do not work here: {device.marks_failure}"), ("help", _GUARD)]
-    elif not evidence.unreadable:
-        if not evidence.entered:
+    elif not (evidence.unreadable or WATCHING in session.part(Failures).by_part):
+        if not progress.entered:
             rows.append(
                 ("note", "it happened in compiled code, a CUDA graph or another unwatched kernel")
             )

@@ -14,9 +14,10 @@ from saferepr._contain import contained
 from saferepr._diagnose import target as targets
 from saferepr._errors import SafereprError
 from saferepr._hosts import debugger
-from saferepr._hosts.settings import current
+from saferepr._interrupts import ours
 from saferepr._replay.result import Replay
 from saferepr._saferepr_untraced import untraced
+from saferepr._state import session
 from saferepr._text import one_line
 
 if TYPE_CHECKING:
@@ -24,14 +25,14 @@ if TYPE_CHECKING:
 
 
 def describe(obj: object) -> str:
-    with contained():
+    with contained("the safe display"):
         if "torch" in sys.modules:
             from saferepr._render.describe import describe as describe_with_tensors
 
             return untraced(describe_with_tensors, obj)
     try:
         return one_line(repr(obj), 2000)
-    except (Exception, SystemExit) as error:
+    except ours(Exception, SystemExit) as error:
         return f"<{type(obj).__name__} whose repr raised {type(error).__name__}>"
 
 
@@ -47,8 +48,10 @@ def source(tensor: Any) -> str:
 
 def recover(obj: Any, strict: bool) -> Any:
     _need_torch("recover")
+    from saferepr._device import devices
     from saferepr._replay import recover
 
+    devices.retry_rescue()
     return recover.recover(obj, strict)
 
 
@@ -96,8 +99,10 @@ def _resolve(target: object, caller: FrameType) -> targets.Target:
 
 def _save(path: Path, target: targets.Target) -> Path:
     _need_torch("a fault file")
+    from saferepr._device import devices
     from saferepr._diagnose import finder
     from saferepr._replay.saving import write_fault_file
 
+    devices.retry_rescue()
     diagnosis = untraced(finder.diagnose, target.error)
-    return untraced(write_fault_file, path, target, diagnosis, current.budget)
+    return untraced(write_fault_file, path, target, diagnosis, session.settings.budget)

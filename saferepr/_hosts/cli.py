@@ -8,11 +8,12 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import saferepr
 from saferepr._errors import SafereprError
-from saferepr._hosts.settings import MODES, current
+from saferepr._state import MODES, session
 from saferepr._text import say
 
 _RUN_OPTIONS_WITH_VALUES = ("--mode", "--save")
@@ -100,10 +101,11 @@ def _run(options: argparse.Namespace, arguments: list[str]) -> int:
     if not (options.script or options.module):
         raise SafereprError("run needs a script, or -m and a module")
     if options.save:
-        current.save_as = path = options.save.expanduser().absolute()
+        path = options.save.expanduser().absolute()
         if path.is_dir() or not path.parent.is_dir():  # better now than after hours of training
             cause = "it is a folder" if path.is_dir() else "its folder does not exist"
             raise SafereprError(f"{options.save} cannot be written: {cause}")
+        session.settings = replace(session.settings, save_as=path)
     saferepr.install(options.mode)
     return run_program(options.module or options.script, arguments, bool(options.module))
 

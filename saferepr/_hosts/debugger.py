@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import builtins
 import functools
-import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
 import saferepr
-from saferepr import _saferepr_untraced
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
 from saferepr._hosts import installation
-from saferepr._hosts.settings import current
-from saferepr._places import PACKAGE
+from saferepr._places import PACKAGE, Owner, owner_of
 from saferepr._saferepr_untraced import after_import, untraced
+from saferepr._state import Attendants, session
 from saferepr._text import say
 
 _EVALUATORS = ("evaluate_expression", "console_exec")
-_UNDER_A_REPLAY = {
-    *("__main__.py", "cli.py", "replay_process.py", "search.py", "attempt.py", "frame_code.py")
-}
+_HIDDEN_NAME = "<saferepr>"
 
 _stopped_on: dict[int, BaseException | None] = {}  # by suspended thread
 started_late = False  # after CUDA had, so that there may be no marks before the fault
@@ -55,7 +51,7 @@ def on_loaded(debugger_class: Any) -> None:
     @functools.wraps(initialise)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        with contained():
+        with contained("the debugger plugin"):
             _start()
 
     @functools.wraps(suspend)
@@ -78,20 +74,20 @@ def start_in_running_debugger() -> None:
 @functools.cache
 def _start() -> None:
     global started_late
-    _hide(path.name for path in Path(PACKAGE).rglob("*saferepr_*.py"))
-    _saferepr_untraced.debugging = True
+    _hide_the_package()
+    session.has_debugger = True
     cuda = sys.modules.get("torch.cuda")
-    started_late = bool(cuda and cuda.is_initialized()) and not current.mode
+    started_late = bool(cuda and cuda.is_initialized()) and not session.settings.mode
     after_import("torch", _add_providers)
     try:
         installation.install(None, None, None, asked=False)
     except SafereprError as error:
         say(f"saferepr: {error}")
-        installation.install("watch", None, None, asked=False)
+        installation.install(installation.mode_for_debugging(), None, None, asked=False)
 
 
 def _add_providers(torch: object) -> None:
-    with contained():
+    with contained("the variables view"):
         from _pydevd_bundle import pydevd_vars, pydevd_xml
 
         from saferepr._hosts import variables_view
@@ -124,11 +120,13 @@ def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
     with ExitStack() as undo:
         _stopped_on[thread] = error or outer
         undo.callback(_stopped_on.__setitem__, thread, outer)
-        if "torch" in sys.modules and current.mode:
+        session.part(Attendants).add(undo)
+        undo.callback(session.part(Attendants).discard, undo)
+        if "torch" in sys.modules and session.settings.mode:
             if not hasattr(builtins, "saferepr"):  # so that the console needs no import
                 vars(builtins)["saferepr"] = saferepr
                 undo.callback(vars(builtins).pop, "saferepr", None)
-            with contained():
+            with contained("the debugger's fault entry"):
                 from saferepr._hosts.fault_entry import add_fault_entry
 
                 untraced(add_fault_entry, frame, error, undo)
@@ -138,7 +136,7 @@ def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
 def _debugger_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if "pydevd" in frame.f_code.co_filename:
+        if owner_of(frame.f_code.co_filename) is Owner.LAUNCHER:
             yield frame
         frame = frame.f_back
 
@@ -169,20 +167,16 @@ def path_in_editor(file: str) -> str:
     return str(mapper(file)[0]) if mapper else file
 
 
-def hide_own_frames(users_files: Iterable[str]) -> None:
-    """In a replay they lie under the user's. PyCharm hides files only by their base names."""
-    debugger = _debugger()
-    if hidden := getattr(debugger, "dont_trace_external_files", None):
-        debugger.dont_trace_external_files = lambda path: path.startswith(PACKAGE) or hidden(path)
-        debugger.clear_dont_trace_start_end_patterns_caches()
-    else:
-        _hide(_UNDER_A_REPLAY - set(map(os.path.basename, users_files)))
-
-
-def _hide(base_names: Iterable[str]) -> None:
+def _hide_the_package() -> None:
+    """Debuggers hide files by their base names, so they are told that ours all have the same."""
+    import pydevd_file_utils
     from _pydevd_bundle import pydevd_dont_trace_files as files
 
-    files.DONT_TRACE.update(dict.fromkeys(base_names, files.PYDEV_FILE))
+    files.DONT_TRACE[_HIDDEN_NAME] = files.PYDEV_FILE
+    for file in map(str, Path(PACKAGE).rglob("*.py")):
+        absolute, real, _ = pydevd_file_utils.get_abs_path_real_path_and_base_from_file(file)
+        for spelling in (file, absolute, real):
+            pydevd_file_utils.NORM_PATHS_AND_BASE_CONTAINER[spelling] = absolute, real, _HIDDEN_NAME
 
 
 def has_breakpoints() -> bool:

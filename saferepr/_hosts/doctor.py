@@ -8,11 +8,12 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import saferepr
+from saferepr._contain import Failures, logged_failures
 from saferepr._places import PACKAGE
+from saferepr._state import session
 from saferepr._text import one_line
 
 _SECONDS = 180
@@ -37,6 +38,7 @@ _LOSSES = {
         "leave 700 MB free on the GPU, or use guard mode, which keeps the device alive",
     ),
     "replay": ("faults cannot be replayed on the CPU", "report this output as a bug"),
+    "errors": ("the parts that failed are off", "report this output as a bug"),
 }
 _MARKER = "saferepr-doctor "
 
@@ -48,8 +50,12 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _for_a_bug_report(text: str) -> str:
+    return one_line(text, 300).replace(str(Path.home()), "~")
+
+
 def _row(label: str, text: str) -> None:
-    print(f"  {label:<15} {one_line(text, 300).replace(str(Path.home()), '~')}", flush=True)
+    print(f"  {label:<15} {_for_a_bug_report(text)}", flush=True)
 
 
 def _verdict(check: str, passed: bool | None, detail: str) -> bool:
@@ -85,6 +91,12 @@ def doctor() -> int:
         # The first that has no answer is where the probe ended.
         unanswered = (False, ending) if all(passed[1:]) else (None, "an earlier check failed")
         passed.append(_verdict(check, *found.get(check, unanswered)))
+    if "errors" in found:
+        passed.append(_verdict("errors", *found["errors"]))
+    if failures := logged_failures():
+        print("Errors that saferepr kept from your programs, the latest last")
+        for failure in failures:
+            print(f"  {_for_a_bug_report(failure)}")
     return int(not all(passed))
 
 
@@ -109,46 +121,9 @@ def _answer(check: str, passed: bool | None, detail: str) -> None:
 
 def probe() -> int:
     """Runs in a subprocess, since it kills its own CUDA context."""
-    import torch
+    from saferepr._hosts.probe import run_checks
 
-    from saferepr._device import driver
-    from saferepr._hosts import sample, wiring
-
-    _answer("torch", True, f"it imports, built for CUDA {torch.version.cuda or '(none)'}")
-    if obstacle := wiring.obstacle_to_watching() or (
-        not torch.cuda.is_available() and "need a GPU"
-    ):
-        for check in ("marks", "rescue"):
-            _answer(check, None, f"watch and guard {obstacle}; only the safe display works here")
-    device, simulated = sample.watched_device()
-    name = "none; a simulated one tests the replay" if simulated else torch.cuda.get_device_name()
-    _answer("device", True, name if simulated else f"{name}, driver for CUDA {driver.version()}")
-    expected = torch.arange(1 << 16)
-    uploaded = expected.to(device)
-    with tempfile.TemporaryDirectory(prefix="saferepr-") as folder:
-        error = sample.run_until_it_faults(Path(folder), device)
-        diagnosis = saferepr.diagnose(error)
-        if not simulated:
-            named = bool(diagnosis and diagnosis.to_dict()["value"] == sample.BAD_INDEX)
-            _answer(
-                "marks",
-                named,
-                "they named the culprit of a real fault" if named else str(diagnosis),
-            )
-            copy = saferepr.recover(uploaded, strict=False)
-            whole = (
-                copy is not None and copy.equal(expected) and saferepr.source(uploaded) == "rescued"
-            )
-            _answer(
-                "rescue",
-                whole,
-                "dead memory read back intact" if whole else saferepr.describe(uploaded),
-            )
-        replay = saferepr.replay(error).wait()
-        reproduced = replay.to_dict()["outcome"] == "reproduced"
-        _answer(
-            "replay",
-            reproduced,
-            "the fault was reproduced on the CPU" if reproduced else str(replay),
-        )
+    run_checks(_answer)
+    if failures := session.part(Failures).by_part:
+        _answer("errors", False, f"saferepr failed in {', '.join(failures)}")
     return 0

@@ -18,9 +18,9 @@ from typing import Any
 from saferepr._diagnose.diagnosis import headline_of
 from saferepr._errors import SafereprError
 from saferepr._hosts import api, debugger, installation
-from saferepr._hosts.settings import current
 from saferepr._places import PACKAGE
 from saferepr._replay import result
+from saferepr._state import session
 from saferepr._text import one_line
 
 _BUSY_SECONDS = 0.5  # the variables view waits behind `status`
@@ -51,15 +51,15 @@ def page(number: int) -> str:
 
 def _start(mode: str | None = None) -> dict[str, Any]:
     """Bring saferepr into a session that began without it. Harmless if it is there already."""
-    if mode and not (current.asked or installation.is_forked):
+    if mode and not (session.settings.asked or session.is_forked):
         installation.install(mode, None, None, asked=False)
     debugger.start_in_running_debugger()
-    return {"mode": current.mode, "late": debugger.started_late}
+    return {"mode": session.settings.mode, "late": debugger.started_late}
 
 
 def _status() -> dict[str, Any]:
     """`files` maps the program's paths to the editor's, which differ in a remote session."""
-    diagnosis = api.diagnose(None, _BUSY_SECONDS) if current.mode else None
+    diagnosis = api.diagnose(None, _BUSY_SECONDS) if session.settings.mode else None
     found = diagnosis.to_dict() if diagnosis else {}
     places = [*found.get("stack", ()), *map(found.get, ("user", "after", "before", "surfaced"))]
     return {

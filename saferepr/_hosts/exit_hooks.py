@@ -5,55 +5,67 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
 
 from saferepr._hosts import reporter
+from saferepr._patches import Patches
 from saferepr._saferepr_untraced import untraced
+from saferepr._state import session
 
-_on = False
-_expected: BaseException | None = None
-_previous: dict[Any, Any] = {}  # by the module whose `excepthook` was replaced
+_ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+_ThreadHook = Callable[[threading.ExceptHookArgs], object]
+
+_patches = Patches()
+
+
+class _ExitHooks:
+    def __init__(self) -> None:
+        self.are_on = False
+        self.expected: BaseException | None = None
 
 
 def switch(on: bool) -> None:
-    global _on
-    _on = on
-    for module, hook in ((sys, _on_exception), (threading, _on_thread_exception)):
-        if on and module not in _previous:
-            _previous[module], module.excepthook = module.excepthook, hook  # type: ignore[attr-defined]
-        # One that somebody has chained to stays, and passes through.
-        elif not on and module.excepthook is hook and _expected is None:
-            module.excepthook = _previous.pop(module)  # type: ignore[attr-defined]
+    hooks = session.part(_ExitHooks)
+    hooks.are_on = on
+    if on:
+        _patches.wrap(sys, "excepthook", _reporting_afterwards)
+        _patches.wrap(threading, "excepthook", _reporting_after_thread)
+    elif hooks.expected is None:
+        _patches.undo()
 
 
 def expect(error: BaseException) -> None:
     """Report this error if it goes uncaught, even though saferepr is off by then."""
-    global _expected
-    _expected = error
+    session.part(_ExitHooks).expected = error
 
 
-def _report(error: BaseException | None) -> None:
-    if _on or (error is not None and error is _expected):
+def report(error: BaseException | None) -> None:
+    hooks = session.part(_ExitHooks)
+    if hooks.are_on or (error is not None and error is hooks.expected):
         untraced(reporter.report, error)
 
 
-def _on_exception(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
-    try:
-        _previous.get(sys, sys.__excepthook__)(kind, error, traceback)
-    finally:
-        _report(error)
+def _reporting_afterwards(previous: _ExceptHook) -> _ExceptHook:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            previous(kind, error, trace)
+        finally:
+            report(error)
+
+    return hook
 
 
-def _on_thread_exception(arguments: threading.ExceptHookArgs) -> None:
-    try:
-        _previous.get(threading, threading.__excepthook__)(arguments)
-    finally:
-        _report(arguments.exc_value)
+def _reporting_after_thread(previous: _ThreadHook) -> _ThreadHook:
+    def hook(arguments: threading.ExceptHookArgs) -> None:
+        try:
+            previous(arguments)
+        finally:
+            report(arguments.exc_value)
+
+    return hook
 
 
 @atexit.register
 def _on_exit() -> None:
-    _report(getattr(sys, "last_value", None))
+    report(getattr(sys, "last_value", None))

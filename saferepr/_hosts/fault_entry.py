@@ -15,10 +15,12 @@ from saferepr._diagnose.diagnosis import Diagnosis, headline_of
 from saferepr._diagnose.target import of_frame, of_traceback
 from saferepr._places import Location, Owner
 from saferepr._record import sources
-from saferepr._record.recall import Container, is_missing
+from saferepr._record.notes import Container
+from saferepr._record.recall import is_missing, may_have_changed
 from saferepr._record.views import View, plain_torch
 from saferepr._render.children import Text
-from saferepr._render.describe import describe
+from saferepr._render.describe import describe, describe_noted
+from saferepr._text import MAY_HAVE_CHANGED
 
 NAME = "CUDA fault"
 
@@ -78,7 +80,12 @@ def _facts(diagnosis: Diagnosis) -> dict[str, Any]:
 
 
 def _then(values: dict[Any, Any]) -> dict[str, Any]:
-    return {str(name): _noted(value) for name, value in values.items()}
+    return {_label(name, value): _noted(value) for name, value in values.items()}
+
+
+def _label(name: object, value: object) -> str:
+    is_present_state = type(value) is not Container and may_have_changed(value)
+    return f"{name} {MAY_HAVE_CHANGED}" if is_present_state else str(name)
 
 
 def _noted(value: Any) -> Any:
@@ -86,7 +93,7 @@ def _noted(value: Any) -> Any:
         return Node(describe(value), functools.partial(_copy_of, value))
     if type(value) is Container:
         items = dict(zip(value.keys or range(len(value.items)), value.items, strict=True))
-        return Node(describe(value), functools.partial(_then, items))
+        return Node(describe_noted(value), functools.partial(_then, items))
     return Text(describe(value)) if is_missing(value) else value
 
 

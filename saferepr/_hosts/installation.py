@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import sys
-import threading
+from dataclasses import replace
 
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
-from saferepr._hosts.settings import MODES, Settings, current
-from saferepr._saferepr_untraced import after_import
+from saferepr._platform import may_export_memory
+from saferepr._saferepr_untraced import after_import, untraced
+from saferepr._state import MODES, Settings, session
 from saferepr._text import one_line
 
-_lock = threading.RLock()
-_waiting_for_torch = False
-is_forked = False
+_WIRING = "saferepr._hosts.wiring"
 
 
 def is_off() -> bool:
@@ -31,6 +29,11 @@ def mode_from_environment() -> str | None:
     return mode if mode in MODES else None
 
 
+def mode_for_debugging() -> str:
+    """Where there is no rescue, only `guard` lets a debugger show every tensor."""
+    return "watch" if may_export_memory() else "guard"
+
+
 class Installed:
     """Leaving its `with` block restores the settings from before."""
 
@@ -41,14 +44,24 @@ class Installed:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with contained():
-            wiring = sys.modules.get("saferepr._hosts.wiring")
-            if self._previous.mode is None and wiring and wiring.must_stay_on(error):
-                return
-        _apply(self._previous)
+        untraced(self._restore, error)
+
+    def _restore(self, error: BaseException | None) -> None:
+        linger = False
+        with contained("the report"):
+            if _WIRING in sys.modules and not self._previous.watches:
+                from saferepr._device import devices
+                from saferepr._hosts import wiring
+
+                wiring.expect_error(error)
+                if self._previous.mode is None and devices.dead():
+                    return  # Its tensors still need the safe display.
+                linger = session.settings.watches and not wiring.has_finished()
+        _apply(self._previous, linger)
 
     def __repr__(self) -> str:
-        return f"<saferepr is {f'in {current.mode} mode' if current.mode else 'off'}>"
+        mode = session.settings.mode
+        return f"<saferepr is {f'in {mode} mode' if mode else 'off'}>"
 
 
 def install(
@@ -65,47 +78,47 @@ def install(
         )
     if save not in (None, True, False):
         raise SafereprError(f"save must be True or False, not {one_line(repr(save))}")
-    previous = dataclasses.replace(current)
+    previous = session.settings
     if not is_off():
-        settings = Settings(
-            mode=mode or current.mode or mode_from_environment() or "watch",
-            budget=current.budget if budget is None else int(budget),
-            save=current.save if save is None else save,
-            save_as=current.save_as,
-            asked=asked or current.asked,
+        default = mode_for_debugging() if session.has_debugger else "watch"
+        settings = replace(
+            previous,
+            mode=mode or previous.mode or mode_from_environment() or default,
+            budget=previous.budget if budget is None else int(budget),
+            save=previous.save if save is None else save,
+            asked=asked or previous.asked,
         )
         _apply(settings)
     return Installed(previous)
 
 
 def uninstall() -> None:
-    _apply(dataclasses.replace(current, mode=None))
+    _apply(replace(session.settings, mode=None))
 
 
-def _apply(settings: Settings) -> None:
-    global _waiting_for_torch
-    vars(current).update(vars(settings))
-    if "torch" in sys.modules and not _waiting_for_torch:
-        _wire()
-    elif settings.mode and not _waiting_for_torch:
-        _waiting_for_torch = True
-        after_import("torch", _wire)
+def _apply(settings: Settings, linger: bool = False) -> None:
+    session.settings = settings
+    if _WIRING in sys.modules:
+        untraced(_wire, linger)
+    elif settings.mode:
+        after_import("torch", _wire_to)
 
 
-def _wire(*_: object) -> None:
-    global _waiting_for_torch
-    _waiting_for_torch = False
-    with _lock, contained():
+def _wire_to(torch: object) -> None:
+    untraced(_wire, False)
+
+
+def _wire(linger: bool) -> None:
+    with contained("starting"):
         from saferepr._hosts import wiring
 
-        wiring.follow_settings()
+        wiring.follow_settings(linger)
 
 
 def _turn_off_in_child() -> None:
-    global _lock, is_forked
-    _lock, is_forked = threading.RLock(), True
-    if current.mode and not _waiting_for_torch:
-        uninstall()
+    """The new session knows no device, so this calls nothing of CUDA's."""
+    session.start_over_in_child()
+    uninstall()
 
 
 if hasattr(os, "register_at_fork"):

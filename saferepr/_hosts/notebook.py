@@ -10,6 +10,7 @@ from saferepr._contain import contained
 from saferepr._device import devices
 from saferepr._diagnose.diagnosis import Row, report_of
 from saferepr._hosts import reporter
+from saferepr._state import Attendants, session
 from saferepr._text import say
 
 _EVENT = "post_run_cell"
@@ -31,6 +32,7 @@ def switch(on: bool) -> None:
     if (shell := _shell()) is None or on == (_after_cell in shell.events.callbacks[_EVENT]):
         return
     (shell.events.register if on else shell.events.unregister)(_EVENT, _after_cell)
+    (session.part(Attendants).add if on else session.part(Attendants).discard)(shell)
     _places.cell_name = _cell_name
 
 
@@ -40,10 +42,10 @@ def _cell_name(file: str) -> str | None:
 
 
 def _after_cell(result: Any) -> None:
-    with contained():
+    with contained("the report"):
         error = result.error_in_exec if result else None
         # A cell that went well pays nothing, unless showing a tensor has met the fault.
-        if error is None and all(device.error is None for device in devices.known.values()):
+        if error is None and not devices.any_known_dead():
             return
         if diagnosis := reporter.take(error, wait=0.2):
             if devices.dead():

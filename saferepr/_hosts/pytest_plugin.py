@@ -29,13 +29,15 @@ def pytest_configure(config: pytest.Config) -> None:
     if (mode := config.getoption("saferepr")) is None:
         return
     from saferepr._errors import SafereprError
-    from saferepr._hosts import installation, settings
+    from saferepr._hosts import installation
+    from saferepr._state import Attendants, session
 
     try:
         installation.install(mode or None, None, None)
     except SafereprError as error:
         raise pytest.UsageError(f"saferepr: {error}") from None
-    if settings.current.mode in ("watch", "guard"):
+    if session.settings.watches:
+        session.part(Attendants).add("pytest")
         config.pluginmanager.register(_Reporter(), "saferepr-reporter")
 
 
@@ -48,7 +50,7 @@ class _Reporter:
         if "torch" in sys.modules:
             from saferepr._contain import contained
 
-            with contained():
+            with contained("the report"):
                 _annotate(item, outcome.get_result(), call.excinfo.value if call.excinfo else None)
 
 

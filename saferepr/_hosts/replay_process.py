@@ -13,7 +13,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from saferepr import _saferepr_untraced
 from saferepr._hosts import debugger
 from saferepr._hosts.saferepr_pause import pause_with
 from saferepr._places import Owner, owner_of
@@ -21,6 +20,7 @@ from saferepr._replay.fault_file import FaultFile
 from saferepr._replay.result import RESULT, public_part, text_of, unsupported
 from saferepr._replay.saferepr_scratch import remove_folder
 from saferepr._saferepr_untraced import untraced
+from saferepr._state import session
 from saferepr._text import say
 
 if TYPE_CHECKING:
@@ -54,18 +54,18 @@ def _leave(temporary: Path | None, status: int) -> NoReturn:
 
 def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoReturn:
     """`into` is the folder of a parent or an editor that waits for the result."""
-    folder = into or Path(tempfile.mkdtemp(prefix="saferepr-"))
+    folder = (into or Path(tempfile.mkdtemp(prefix="saferepr-"))).resolve()
     status, stdout = 1, sys.stdout
     try:
         if into:
             _ParentWatch(into).start()
         if attached := debugger.is_attached():
             debugger.start_in_running_debugger()
-            debugger.hide_own_frames(file.manifest["environment"]["digests"])
         # The program's own stops were for the first run.
         sys.breakpointhook = pdb.set_trace = lambda *args, **kwargs: None
-        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "SAFEREPR": "off"}
-        _saferepr_untraced.debugging = attached
+        # An empty value would not do: on Windows, setting one removes the variable.
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "SAFEREPR": "off"}
+        session.has_debugger = attached
         sys.stdout = sys.stderr
         search, result, attempt = untraced(_search, file, folder)
         sys.stdout = stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from saferepr import _torch
-from saferepr._device import devices
+from saferepr._device import allocator, devices
 from saferepr._errors import SafereprError
 from saferepr._hosts import wiring
 
@@ -46,6 +46,7 @@ def watched_device() -> tuple[torch.device, bool]:
     """A GPU if one can be watched, or else the simulated device; and whether it is simulated."""
     simulated = bool(wiring.obstacle_to_watching()) or not torch.cuda.is_available()
     if not simulated:
+        allocator.start_following()
         torch.cuda.init()
         devices.start_watching()
         device = torch.device("cuda", 0)

@@ -12,11 +12,11 @@ from saferepr._contain import contained
 from saferepr._device.interface import Health
 from saferepr._errors import SafereprError
 from saferepr._hosts.fault_entry import Node
-from saferepr._hosts.settings import current
 from saferepr._record import sources
 from saferepr._record.views import plain_torch
 from saferepr._render.children import Text, children_of
 from saferepr._render.describe import describe, is_holder, is_tensor_or_storage, shows_a_tensor
+from saferepr._state import session
 
 
 class Lines:
@@ -27,8 +27,8 @@ class Lines:
 
     def get_str(self, value: Any, *_: object) -> str | None:
         """None leaves it to the debugger."""
-        with contained():
-            if current.mode and shows_a_tensor(value):
+        with contained("the variables view"):
+            if session.settings.mode and shows_a_tensor(value):
                 return describe(value)
         return None
 
@@ -38,7 +38,7 @@ class Children:
         return isinstance(cls, type) and issubclass(cls, (torch.Tensor, Node))
 
     def get_dictionary(self, value: torch.Tensor | Node) -> dict[str, Any]:
-        with contained():
+        with contained("the variables view"):
             return value.children() if isinstance(value, Node) else children_of(value)
         return {"error": Text("saferepr cannot expand this")}
 

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 import sys
+import threading
 
 import torch
 
 from saferepr import _torch
 from saferepr._contain import contained
-from saferepr._device import devices
+from saferepr._device import allocator, devices
+from saferepr._device.interface import Health
 from saferepr._diagnose import finder
 from saferepr._diagnose.bad_operand import build_error
-from saferepr._hosts import abort_hook, exit_hooks, notebook
-from saferepr._hosts.saferepr_startup import on_cuda_start
-from saferepr._hosts.settings import current
+from saferepr._hosts import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
+from saferepr._hosts.vigil import Vigil
 from saferepr._record import saferepr_wrappers as wrappers
 from saferepr._record.guard import guard_with
+from saferepr._record.progress import is_behind
 from saferepr._render import saferepr_reprs as reprs
+from saferepr._saferepr_untraced import untraced
+from saferepr._state import session
 from saferepr._text import say
 
 _OLDEST_TO_WATCH = (2, 9)
 
-_rendering = _waiting_for_cuda = False
+
+class Wiring:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_waiting_for_cuda = False
+        self.has_named_obstacle = False
+        # A `with` block has ended, but the device has yet to finish what was launched in it.
+        self.is_lingering = False
 
 
 def obstacle_to_watching() -> str | None:
@@ -33,53 +43,94 @@ def obstacle_to_watching() -> str | None:
     return None if devices.has_driver() else "need NVIDIA's driver, which was not found"
 
 
-@functools.cache
-def _say_once(obstacle: str) -> None:
-    say(f"saferepr: watch and guard {obstacle}; only the safe display is on")
+def _name_once(obstacle: str) -> None:
+    if not (wiring := session.part(Wiring)).has_named_obstacle:
+        wiring.has_named_obstacle = True
+        say(f"saferepr: watch and guard {obstacle}; only the safe display is on")
 
 
-def follow_settings() -> None:
-    global _rendering, _waiting_for_cuda
-    if _rendering != (current.mode is not None):
-        _rendering = not _rendering
-        (reprs.hold if _rendering else reprs.release)()
-    wanted = current.mode in ("watch", "guard")
-    exit_hooks.switch(wanted)
-    if "IPython" in sys.modules:
-        notebook.switch(wanted)
-    if not wanted:
-        wrappers.watching, wrappers.guard = False, None
-        devices.stop_watching()
-        abort_hook.switch(False)
-    elif torch.cuda.is_initialized():
+def follow_settings(linger: bool = False) -> None:
+    """With `linger`, a fault in what has been launched is still reported, whatever the mode."""
+    wiring = session.part(Wiring)
+    with wiring.lock:
+        settings, wiring.is_lingering = session.settings, linger
+        reports = settings.watches or linger
+        with contained("the safe display"):
+            reprs.switch(settings.mode is not None or linger)
+        if settings.mode:
+            with contained("hiding from pdb"):
+                pdb_hook.start()
+        with contained("the report"):
+            exit_hooks.switch(reports)
+            worker_hooks.switch(reports)
+            if "IPython" in sys.modules:
+                notebook.switch(reports)
+        if settings.watches:
+            _watch_when_cuda_starts()
+            return
+        watch = session.part(wrappers.Watch)
+        watch.is_on, watch.guard = False, None
+        if not linger:
+            devices.stop_watching()
+            abort_hook.switch(False)
+
+
+def _watch_when_cuda_starts() -> None:
+    wiring = session.part(Wiring)
+    if _torch.VERSION >= _OLDEST_TO_WATCH:
+        allocator.start_following()
+    if torch.cuda.is_initialized():
         _watch_cuda()
-    elif current.asked and (obstacle := obstacle_to_watching()):
-        _say_once(obstacle)
-    elif not _waiting_for_cuda:
-        # Not before: calls on the CPU would pay for the wrappers too.
-        _waiting_for_cuda = True
-        on_cuda_start(_watch_cuda)
+    elif session.settings.asked and (obstacle := obstacle_to_watching()):
+        _name_once(obstacle)
+    elif not wiring.is_waiting_for_cuda:
+        # It does not start sooner, since calls on the CPU would pay for the wrappers too.
+        _torch.hide_from_dynamo(_on_cuda_start)
+        _torch.when_cuda_starts(_on_cuda_start)
+        wiring.is_waiting_for_cuda = True
+
+
+def _on_cuda_start() -> None:
+    """It runs inside the user's first CUDA call."""
+    untraced(_watch_cuda)
 
 
 def _watch_cuda() -> None:
-    if current.mode not in ("watch", "guard"):
+    if not session.settings.watches:
         return
-    with contained():
+    with contained(wrappers.WATCHING):
         if obstacle := obstacle_to_watching():
-            _say_once(obstacle)
+            _name_once(obstacle)
             return
-        devices.start_watching()
+        devices.start_watching(_after_tick)
+        watch_operators(guarded=session.settings.mode == "guard")
+    with contained("reporting an abort"):
         abort_hook.switch(True)
-        watch_operators(guarded=current.mode == "guard")
 
 
 def watch_operators(guarded: bool) -> None:
     wrappers.register()
-    wrappers.watching, wrappers.guard = True, guard_with(build_error) if guarded else None
+    watch = session.part(wrappers.Watch)
+    watch.is_on, watch.guard = True, guard_with(build_error) if guarded else None
 
 
-def must_stay_on(error: BaseException | None) -> bool:
-    """After a `with`, a dead device still needs the safe display, and an error its report."""
+def _after_tick() -> None:
+    wiring = session.part(Wiring)
+    # It does not wait for the lock, whose holder may be waiting for this thread to end.
+    if wiring.is_lingering and has_finished() and wiring.lock.acquire(blocking=False):
+        try:
+            follow_settings()
+        finally:
+            wiring.lock.release()
+    session.part(Vigil).look()
+
+
+def has_finished() -> bool:
+    """Whether every device is known to have come through all its work. It waits for none."""
+    return all(device.health() is Health.HEALTHY for device in devices.in_use()) and not is_behind()
+
+
+def expect_error(error: BaseException | None) -> None:
+    """An error that leaves a `with` block still needs its report."""
     if error and finder.diagnose(error, wait=0):
         exit_hooks.expect(error)
-    return bool(devices.dead())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import time
 from dataclasses import dataclass
@@ -11,18 +10,19 @@ from dataclasses import dataclass
 import torch
 
 from saferepr._device import devices
-from saferepr._device.history import now_us
-from saferepr._device.interface import Device, UnreadableError
+from saferepr._device.interface import Device, UnreadableError, Witness
+from saferepr._record.call import Call
+from saferepr._record.ledger import MarkedCall
 from saferepr._record.progress import is_behind, progress_of
 from saferepr._record.recall import arguments_of, scopes_of
 from saferepr._record.requirements import Breach
-from saferepr._record.saferepr_call import Call
-from saferepr._record.views import View, plain_torch
+from saferepr._record.views import Read, View, plain_torch
+from saferepr._state import session
 
 _DISTRUSTED = "rescued bytes differ from a copy made before the fault, so none are trusted"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Culprit:
     call: Call
     breach: Breach
@@ -33,125 +33,129 @@ class Culprit:
 
 
 class Evidence:
-    """Gathered once the error has surfaced, when no mark can land any more."""
+    """It is gathered once the error has surfaced, when no mark can land any more."""
 
     def __init__(self, dead: list[Device]) -> None:
-        self.devices = dead
-        self.noticed_us = now_us()
-        self.left, entered, unreached = progress_of(dead)
-        self.entered = [call for _, call in entered]
-        self.unreached = [call for _, call in unreached]
-        self.unreadable: dict[Call, str] = {}
+        self.devices, self.progress = dead, progress_of(dead)
+        self.written = [view for m in self.progress.entered for view in _written_by(m.call)]
+        self.culprit: Culprit | None = None
+        self.culprits_marks: MarkedCall | None = None
+        self.unreadable: dict[MarkedCall, str] = {}
+        self._noticed = {device: device.prepare_rescue() for device in dead}
         self._distrusted = False
-        self._passed: dict[tuple[torch.device, int], int] = {}
-        self._stopped: dict[tuple[torch.device, int], int] = {}
-        for left in self.left:
-            self._pass((left.device.name, left.lane.stream), left.ended)
-        for lane, call in entered:
-            self._pass((call.device.name, lane.stream), call.started)
-        for lane, call in unreached:
-            self._stopped.setdefault((call.device.name, lane.stream), call.started // 1000)
-        self.culprit = next(filter(None, map(self._convict, self.entered)), None)
-        self.written = _written_by(self.entered)
+        self.look_for_culprit()
 
-    def _pass(self, stream: tuple[torch.device, int], time_ns: int) -> None:
-        self._passed[stream] = max(time_ns // 1000, self._passed.get(stream, 0))
+    def look_for_culprit(self) -> None:
+        """It is worth calling again while an operand is unreadable, since rescue may recover."""
+        for marked in self.progress.entered:
+            if not self.culprit and (culprit := self._convict(marked)):
+                self.culprits_marks, self.culprit = marked, culprit
 
-    def passed_us(self, device: Device, stream: int | None) -> int:
-        """All that the stream was given before this time has run."""
-        if stream is None:
-            return 0
-        return max(self._passed.get((device.name, stream), 0), device.passed_unwatched(stream))
+    def passed(self, device: Device, stream: int) -> int | None:
+        """The latest moment before which all that the stream was given has run."""
+        moments = [
+            *(marked.ended for marked in _on(device, stream, self.progress.left)),
+            *(marked.started for marked in _on(device, stream, self.progress.left)),
+            *(marked.started for marked in _on(device, stream, self.progress.entered)),
+            device.passed_unwatched(stream),
+        ]
+        return max((moment for moment in moments if moment is not None), default=None)
 
-    def stopped_us(self, device: Device, stream: int | None) -> int:
-        """Nothing that the stream was given from this time on has run."""
-        if self.culprit:
-            return self.culprit.call.started // 1000
-        return self._stopped.get((device.name, stream or 0), self.noticed_us)
+    def stopped(self, device: Device, stream: int) -> int | None:
+        """The earliest moment from which nothing that the stream was given has run.
+
+        Another stream than the culprit's may have run on, until the fault stopped it too.
+        """
+        guilty = [self.culprits_marks] if self.culprits_marks else []
+        behind = _on(device, stream, guilty) or _on(device, stream, self.progress.unreached)
+        return behind[0].started if behind else self._noticed.get(device)
 
     def rescue(self, device: Device, address: int, into: memoryview) -> None:
         if self._distrusted:
             raise UnreadableError(_DISTRUSTED)
         device.rescue(address, into)
 
-    def witness_of(self, view: View, call: Call | None = None) -> memoryview | None:
-        """The bytes of `view` as they were copied ahead of `call`, by default the culprit."""
-        call = call or (self.culprit.call if self.culprit else None)
-        witnesses = call.witnesses if call and call.device.name == view.device else ()
-        for address, size, memory, offset in witnesses:
-            if 0 <= (start := view.address - address) <= size - view.span:
-                return memory[offset + start :][: view.span]
+    def witness_of(self, view: View, marked: MarkedCall | None = None) -> Witness | None:
+        """The bytes of `view` as they were copied ahead of a call, by default the culprit."""
+        marked = marked or self.culprits_marks
+        for witness in (
+            marked.witnesses if marked and marked.call.device.name == view.device else ()
+        ):
+            if 0 <= (start := view.address - witness.address) <= len(witness.data) - view.span:
+                return Witness(view.address, witness.data[start : start + view.span])
         return None
 
-    def _convict(self, call: Call) -> Culprit | None:
+    def _convict(self, marked: MarkedCall) -> Culprit | None:
         """A fault stops innocent streams in mid-call too: only a broken rule tells them apart."""
-        load = functools.partial(self._operand, call)
+        call, load = marked.call, functools.partial(self._operand, marked)
+        self.unreadable.pop(marked, None)
         for noted in call.operator.requirements(arguments_of(call)):
+            if isinstance(noted.tensor, View) and noted.tensor.device.type == "cpu":
+                continue  # It would have been copied if it had been bad.
             try:
                 requirement, values = noted.with_values(load), load(noted.tensor)
             except UnreadableError as error:
-                self.unreadable[call] = str(error)
+                self.unreadable[marked] = str(error)
                 continue
             if breach := requirement.breach(values):
                 return Culprit(call, breach)
         return None
 
-    def _operand(self, call: Call, operand: View | torch.Tensor) -> torch.Tensor:
+    def _operand(self, marked: MarkedCall, operand: View | torch.Tensor) -> torch.Tensor:
+        device = marked.call.device
         if isinstance(operand, torch.Tensor):
             return operand
-        if operand.device != call.device.name or not operand.address:
+        if operand.device != device.name or not operand.address:
             raise UnreadableError("it is not in this device's memory")
-        witness = self.witness_of(operand, call)
-        if witness is None:
-            return operand.load(functools.partial(self.rescue, call.device))
-        if not any(map(operand.overlaps, _written_by([call]))):
-            self._compare(call.device, operand.address, witness)
-        return operand.load(reading(witness, operand.address))
+        if (witness := self.witness_of(operand, marked)) is None:
+            return operand.values(functools.partial(self.rescue, device))
+        if not any(map(operand.overlaps, _written_by(marked.call))):
+            self._compare(device, witness)
+        return operand.values(reading(witness))
 
-    def _compare(self, device: Device, address: int, witness: memoryview) -> None:
+    def _compare(self, device: Device, witness: Witness) -> None:
         try:
-            self.rescue(device, address, rescued := memoryview(bytearray(len(witness))))
+            self.rescue(
+                device, witness.address, rescued := memoryview(bytearray(len(witness.data)))
+            )
         except UnreadableError:
             return
-        self._distrusted = rescued.tobytes() != witness.tobytes()
+        self._distrusted = rescued.tobytes() != witness.data.tobytes()
 
 
-def reading(witness: memoryview, base: int) -> functools.partial[None]:
-    return functools.partial(_read_witness, witness, base)
+def _on(device: Device, stream: int, calls: list[MarkedCall]) -> list[MarkedCall]:
+    return [marked for marked in calls if marked.call.device is device and marked.stream == stream]
 
 
-def _read_witness(witness: memoryview, base: int, address: int, into: memoryview) -> None:
-    into[:] = witness[address - base : address - base + len(into)]
+def reading(witness: Witness) -> Read:
+    def read(address: int, into: memoryview) -> None:
+        into[:] = witness.data[address - witness.address :][: len(into)]
+
+    return read
 
 
-def _written_by(calls: list[Call]) -> list[View]:
-    written = [arguments_of(call).get(name) for call in calls for name in call.operator.written]
+def _written_by(call: Call) -> list[View]:
+    written = [arguments_of(call).get(name) for name in call.operator.written]
     return [view for view in written if isinstance(view, View)]
 
 
-_evidence: Evidence | None = None
-_lock = threading.RLock()
+class _Gathered:
+    def __init__(self) -> None:
+        self.evidence: Evidence | None = None
+        self.lock = threading.RLock()
 
 
 def gather(wait: float = 0.0) -> Evidence | None:
     """The evidence of this process's fault, if it has had one."""
-    global _evidence
     deadline = time.monotonic() + wait
     # The probe asks only the default stream. Marks tell whether the others have caught up.
     while not (dead := devices.dead(max(0.0, deadline - time.monotonic()))):
-        if not is_behind() or time.monotonic() >= deadline:
+        if time.monotonic() >= deadline or not is_behind():
             return None
         time.sleep(0.005)
-    with _lock, plain_torch(keep_grad_mode=True):
-        if _evidence is None or _evidence.devices != dead:
-            _evidence = Evidence(dead)
-        return _evidence
-
-
-def _forget() -> None:
-    global _evidence, _lock
-    _evidence, _lock = None, threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+    gathered = session.part(_Gathered)
+    with gathered.lock:
+        if gathered.evidence is None or gathered.evidence.devices != dead:
+            with plain_torch(keep_grad_mode=True):
+                gathered.evidence = Evidence(dead)
+        return gathered.evidence

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
-from saferepr._device.devices import device_for
+from saferepr._interrupts import ours
+from saferepr._record.call import Call, CallNoter, Launch
 from saferepr._record.requirements import Breach, Requirement
-from saferepr._record.saferepr_call import Call
 from saferepr._record.saferepr_wrappers import Guard
-from saferepr._record.table import Operator
 
 _SMALL = 1 << 16  # elements that are quicker to fetch than to check with kernels
 
@@ -32,16 +30,15 @@ def _find_breach(requirements: list[Requirement]) -> Breach | None:
 
 
 def guard_with(build_error: Callable[[Call, Breach], Exception]) -> Guard:
-    def guard(
-        operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], note: Callable[[], Call]
-    ) -> Exception | None:
-        device = device_for(args[operator.first_tensor].device)
-        if device is None or device.is_capturing():
+    noter = CallNoter(holding=True)
+
+    def guard(launch: Launch) -> Exception | None:
+        if launch.device.is_capturing():
             return None
         try:
-            breach = _find_breach(operator.requirements(operator.bind(args, kwargs)))
-        except RuntimeError:
-            return None  # dead already, or out of memory: the launch says so itself
-        return build_error(note(), breach) if breach else None
+            breach = _find_breach(launch.operator.requirements(launch.arguments))
+        except ours(RuntimeError):
+            return None  # It is dead already, or out of memory, and the launch says so itself.
+        return build_error(noter.note(launch), breach) if breach else None
 
     return guard

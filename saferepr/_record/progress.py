@@ -1,59 +1,34 @@
-"""Reads from the ledger how far a device has come."""
+"""Reads from the ledger how far the devices have come."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from saferepr._device.interface import Device, Lane
-from saferepr._record import saferepr_ledger as ledger
-from saferepr._record.saferepr_call import Call
-from saferepr._record.saferepr_stack import NotedStack
+from saferepr._device.interface import Device
+from saferepr._record.ledger import MarkedCall
+from saferepr._record.saferepr_wrappers import Watch
+from saferepr._state import session
 
 
 @dataclass(frozen=True)
-class LeftCall:
-    """All that is sure to be known of a call that the device has left."""
+class Progress:
+    """The calls that the devices have left, entered and not reached, each in launch order."""
 
-    lane: Lane
-    device: Device
-    started: int  # nanoseconds
-    ended: int
-    stack: NotedStack
+    left: list[MarkedCall]
+    entered: list[MarkedCall]
+    unreached: list[MarkedCall]
 
 
-_CallsOnLanes = list[tuple[Lane, Call]]
-
-
-def progress_of(dead: list[Device]) -> tuple[list[LeftCall], _CallsOnLanes, _CallsOnLanes]:
-    """The calls that these devices have left, entered and not reached, each in launch order."""
-    calls = _not_returned(dead)
-    for lane, pending in list(ledger.pending.items()):
-        calls |= {(lane, call.mark): call for call in list(pending) if call.device in dead}
-    left = [LeftCall(lane, *noted) for lane, noted in list(ledger.last_left.items())]
-    entered: _CallsOnLanes = []
-    unreached: _CallsOnLanes = []
-    for (lane, mark), call in sorted(calls.items(), key=lambda at: (at[1].started, at[1].mark)):
-        if mark < (reached := lane.reached()):
-            left.append(LeftCall(lane, call.device, call.started, call.ended, call.stack))
-        else:
-            (entered if mark == reached else unreached).append((lane, call))
-    left = sorted((call for call in left if call.device in dead), key=lambda call: call.started)
-    return left, entered, unreached
-
-
-def _not_returned(dead: list[Device]) -> dict[tuple[Lane, int], Call]:
-    """Torch may abort, or another thread ask, before a call's own thread has taken its notes."""
-    calls = {}
-    with ledger.reading_frames:
-        for opened in filter(None, list(ledger.running.values())):
-            (_, device, *_), lane, mark, started, _ = opened
-            # The thread of a call that has been left does not wait for this one.
-            inside = device in dead and lane.reached() <= mark
-            if inside and (call := ledger.take_notes(opened, started)):
-                calls[lane, mark] = call
-    return calls
+def progress_of(dead: list[Device]) -> Progress:
+    progress = Progress([], [], [])
+    for marked in session.part(Watch).ledger.calls():
+        if marked.call.device in dead:
+            stopped = progress.entered if marked.is_entered else progress.unreached
+            (progress.left if marked.is_left else stopped).append(marked)
+    return progress
 
 
 def is_behind() -> bool:
     """Whether a device has yet to leave a call that has returned."""
-    return any(lane.reached() < lane.issued & ~1 for lane in list(ledger.pending))
+    calls = session.part(Watch).ledger.calls()
+    return any(not call.is_left and call.lane.issued > call.opening_mark for call in calls)

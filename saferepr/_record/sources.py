@@ -11,6 +11,7 @@ import torch
 from saferepr import _torch
 from saferepr._device import devices
 from saferepr._device.interface import Device, Health, UnreadableError
+from saferepr._interrupts import ours
 from saferepr._record import evidence as faults
 from saferepr._record.evidence import Evidence
 from saferepr._record.views import Read, View
@@ -20,6 +21,7 @@ Source = Literal["live", "rescued", "witnessed", "unsure", "uncomputed", "lost"]
 _WORST_FIRST: tuple[Source, ...] = ("uncomputed", "lost", "unsure", "witnessed", "rescued", "live")
 _BUSY_SECONDS = 1.0
 WAY_OUT = "guard mode keeps the device alive"
+_GONE = "it may have been freed or overwritten since"
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,17 @@ def fallback(view: View, failed: Access, error: UnreadableError) -> Access:
     witness = evidence.witness_of(view) if evidence and failed.source == "rescued" else None
     if witness is None:
         return Access("lost", reason=f"{error}; {WAY_OUT}")
-    return Access("witnessed", faults.reading(witness, view.address))
+    return Access("witnessed", faults.reading(witness))
 
 
 def access_to(tensor: torch.Tensor, view: View) -> Access:
     """Reads nothing yet."""
     device = devices.device_for(view.device)
     if device and device.health(_BUSY_SECONDS) is Health.DEAD and (evidence := faults.gather()):
-        block = _torch.address_of(tensor) - tensor.storage_offset() * view.itemsize
-        return _frozen(evidence, device, view, _age(evidence, device, int(block)))
+        # A later tensor may lie where the witnessed operand did.
+        is_operand = evidence.witness_of(view) and _predates_culprit(evidence, device, view)
+        source = "rescued" if is_operand else _source_by_age(evidence, device, view)
+        return _frozen(evidence, device, view, source)
     read = functools.partial(_read_live, tensor)
     if tensor.is_cpu and devices.dead() and view.span and tensor.is_pinned():
         return Access("unsure", read, "pinned, so a copy into it may not have run")
@@ -86,20 +90,40 @@ def access_to(tensor: torch.Tensor, view: View) -> Access:
 
 
 def access_to_noted(view: View) -> Access:
-    """For a view that the culprit's call noted, and which therefore existed at the fault."""
+    """For a view that the culprit's call noted, and which therefore existed at its launch."""
     device, evidence = devices.device_for(view.device), faults.gather()
-    if not (device and evidence and device in evidence.devices and view.strides is not None):
-        return Access("lost", reason="it has been freed or overwritten since")
+    culprit = evidence.culprits_marks if evidence else None
+    if not (device and evidence and culprit and device in evidence.devices and not view.is_sparse):
+        return Access("lost", reason=_GONE)
     if view.span and not view.address:
         return Access("lost", reason="it has no memory of its own")
-    return _frozen(evidence, device, view, "rescued")
+    stream = device.stream_of(view.address)
+    is_in_step = device is culprit.call.device and stream in (culprit.stream, None)
+    if is_in_step or evidence.witness_of(view):
+        return _frozen(evidence, device, view, "rescued")
+    # Another stream may not have computed it yet, or may have gone on to reuse its memory.
+    if device is not culprit.call.device:
+        return _frozen(evidence, device, view, "unsure")
+    if not _predates_culprit(evidence, device, view):
+        return Access("lost", reason=_GONE)
+    return _frozen(evidence, device, view, _source_by_age(evidence, device, view))
 
 
-def _age(evidence: Evidence, device: Device, block: int) -> Source:
-    stream = device.stream_of(block)
-    if device.allocated_before(block, evidence.passed_us(device, stream)):
+def _allocated_before(device: Device, view: View, moment: int | None) -> bool | None:
+    return None if moment is None else device.allocated_before(view.address, moment)
+
+
+def _predates_culprit(evidence: Evidence, device: Device, view: View) -> bool:
+    culprit = evidence.culprits_marks
+    return bool(culprit and _allocated_before(device, view, culprit.started))
+
+
+def _source_by_age(evidence: Evidence, device: Device, view: View) -> Source:
+    if (stream := device.stream_of(view.address)) is None:
+        return "unsure"
+    if _allocated_before(device, view, evidence.passed(device, stream)):
         return "rescued"
-    if device.allocated_before(block, evidence.stopped_us(device, stream)) is False:
+    if _allocated_before(device, view, evidence.stopped(device, stream)) is False:
         return "uncomputed"
     return "unsure"
 
@@ -112,7 +136,7 @@ def _frozen(evidence: Evidence, device: Device, view: View, source: Source) -> A
     read = functools.partial(evidence.rescue, device)
     if any(map(view.overlaps, evidence.written)):
         return Access("unsure", read, "the fault interrupted a write to it")
-    if source == "unsure" and evidence.witness_of(view) is None:
+    if source == "unsure":
         return Access(source, read, "the work that writes it may not have run")
     return Access("rescued", read)
 
@@ -128,14 +152,8 @@ def _read_live(tensor: torch.Tensor, address: int, into: memoryview) -> None:
     raw.set_(tensor.untyped_storage(), start, (len(into),), (1,))
     try:
         torch.frombuffer(into, dtype=torch.uint8).copy_(raw)
-    except RuntimeError as error:  # it died after the probe
+    except ours(RuntimeError) as error:  # it died after the probe
         raise UnreadableError(str(error).partition("\n")[0]) from None
-
-
-def with_flags(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Apply the conjugation or negation that `like` keeps as a flag, not in its bytes."""
-    values = values.conj().resolve_conj() if like.is_conj() else values
-    return values.neg() if like.is_neg() else values
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -144,8 +162,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     if tensor.is_cpu:
         return tensor.detach()
-    values = _load(view, access_to(tensor, view))
-    return None if values is None else with_flags(values, tensor)
+    return _load(view, access_to(tensor, view))
 
 
 def noted_values(view: View) -> torch.Tensor | None:
@@ -154,6 +171,6 @@ def noted_values(view: View) -> torch.Tensor | None:
 
 def _load(view: View, access: Access) -> torch.Tensor | None:
     try:
-        return view.load(access.read) if access.read else None
+        return view.values(access.read) if access.read else None
     except UnreadableError as error:
         return _load(view, fallback(view, access, error))

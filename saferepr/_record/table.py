@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from saferepr import _torch
+from saferepr._interrupts import ours
 from saferepr._record.checks import (
     Check,
     ascending,
@@ -132,7 +133,7 @@ class Operator:
                 if _has_values(operand := arguments.get(check.argument))
                 for requirement in check.requirements(operand, arguments)
             ]
-        except (IndexError, AttributeError, RuntimeError):
+        except ours(IndexError, AttributeError, RuntimeError):
             return []
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from saferepr import _torch
+from saferepr._interrupts import ours
 
 Read = Callable[[int, memoryview], None]
 
@@ -33,14 +34,31 @@ def host_bytes(size: int) -> tuple[torch.Tensor, memoryview]:
     return tensor, memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class View:
-    address: int  # 0 where there is no memory to point at
+    """It is never changed. A frozen dataclass would be too slow to make in every watched call."""
+
+    address: int  # It is 0 where there is no memory to point at.
     dtype: torch.dtype
     shape: tuple[int, ...]
-    strides: tuple[int, ...] | None  # None if sparse
+    strides: tuple[int, ...] | None  # A sparse tensor has none.
     device: torch.device
     requires_grad: bool = False
+    # Torch keeps these as flags, and leaves the bytes as they are.
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of_noted(cls, tensor: torch.Tensor) -> View | None:
+        """As `of`, but quick: it does not touch the storage, and takes sparse tensors too."""
+        try:
+            address, strides = _torch.address_of(tensor), tensor.stride()
+        except ours(RuntimeError):  # It is sparse, nested, or inside a functorch transform.
+            if not tensor.is_sparse:
+                return None
+            return cls(0, tensor.dtype, tensor.shape, None, tensor.device, tensor.requires_grad)
+        flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
+        return cls(address, tensor.dtype, tensor.shape, strides, tensor.device, *flags)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> View | None:
@@ -49,14 +67,10 @@ class View:
             return None
         if tensor.is_meta or _torch.has_own_dispatch(type(tensor)):
             return None
-        try:
-            address = _torch.address_of(tensor)
-        except RuntimeError:
+        if (view := cls.of_noted(tensor)) is None:
             return None
-        if tensor.numel() and not (address and tensor.untyped_storage().nbytes()):
-            return None
-        geometry = tuple(tensor.shape), tensor.stride()
-        return cls(address, tensor.dtype, *geometry, tensor.device, tensor.requires_grad)
+        has_memory = view.address and tensor.untyped_storage().nbytes()
+        return view if has_memory or not tensor.numel() else None
 
     @property
     def is_sparse(self) -> bool:
@@ -94,7 +108,16 @@ class View:
             strides = self.strides or ()
             return tensor.set_(memory, offset // self.itemsize, self.shape, strides)
 
+    def with_flags(self, raw: torch.Tensor) -> torch.Tensor:
+        """The values for which the bytes in `raw` stand."""
+        values = raw.conj().resolve_conj() if self.is_conj else raw
+        return values.neg() if self.is_neg else values
+
+    def values(self, read: Read) -> torch.Tensor:
+        return self.with_flags(self.load(read))
+
     def load(self, read: Read) -> torch.Tensor:
+        """Its bytes on the CPU, without regard to its flags."""
         if self.has_gaps:
             with torch.inference_mode(False):
                 compact = torch.empty(self.shape, dtype=self.dtype, device="cpu")

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from saferepr._record.recall import GONE, Container
-from saferepr._record.saferepr_notes import UNKNOWN
+from saferepr._interrupts import ours
+from saferepr._record.notes import UNKNOWN, Container
+from saferepr._record.recall import GONE, may_have_changed
 from saferepr._record.views import View
 from saferepr._render.line import view_line
-from saferepr._render.saferepr_reprs import line_of, one_line_reprs
-from saferepr._text import one_line
+from saferepr._render.saferepr_reprs import line_of, with_one_line_reprs
+from saferepr._text import MAY_HAVE_CHANGED, one_line
 
 _MOST_ITEMS = 10
 _DEEPEST = 6
@@ -25,8 +26,19 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def describe(value: object) -> str:
-    with one_line_reprs():
-        return _describe(value, (), _LONGEST)
+    return with_one_line_reprs(lambda: _describe(value, (), _LONGEST))
+
+
+def describe_noted(value: object) -> str:
+    """For a variable at the culprit. What was not noted by value must not pass for its past."""
+    if not may_have_changed(value):
+        return describe(value)
+    label = (
+        "(holding objects that may have changed since)"
+        if type(value) is Container
+        else MAY_HAVE_CHANGED
+    )
+    return f"{label} {describe(value)}"
 
 
 def is_tensor_or_storage(cls: type) -> bool:
@@ -84,7 +96,7 @@ def _describe(value: Any, parents: tuple[int, ...], room: int) -> str:
         hidden = id(value) in parents or len(parents) >= _DEEPEST
         parts = ["…"] if hidden else list(_parts(items, (*parents, id(value)), room))
         return _enclose(value, parts)
-    except (Exception, SystemExit) as error:  # the object's own code failed
+    except ours(Exception, SystemExit) as error:  # The object's own code failed.
         return f"<{cls.__name__} whose repr raised {type(error).__name__}>"
 
 

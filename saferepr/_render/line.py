@@ -11,9 +11,11 @@ import torch
 
 from saferepr import _torch
 from saferepr._device.interface import Health, UnreadableError
+from saferepr._interrupts import ours
 from saferepr._record import sources
 from saferepr._record.sources import Access
 from saferepr._record.views import View, plain_torch
+from saferepr._state import session
 from saferepr._text import counted
 
 _SHOWN = 6
@@ -25,7 +27,11 @@ _STATES = {
     "uncomputed": "never computed",
 }
 
-_busy_until = 0.0
+
+class _Patience:
+    """A list of variables waits for a busy device once, not once for each tensor."""
+
+    spent_until = 0.0
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -67,7 +73,7 @@ def storage_line(storage: Any) -> str:
 def _autograd(tensor: torch.Tensor) -> list[str]:
     try:
         grad_fn = tensor.grad_fn
-    except RuntimeError:  # a view whose base was changed under no_grad
+    except ours(RuntimeError):  # a view whose base was changed under no_grad
         return ["grad_fn=<invalid>"]
     if grad_fn is not None:
         return [f"grad_fn={type(grad_fn).__name__}"]
@@ -75,11 +81,10 @@ def _autograd(tensor: torch.Tensor) -> list[str]:
 
 
 def _is_busy(device: torch.device) -> bool:
-    """A list of variables waits for a busy device once, not once for each tensor."""
-    global _busy_until
-    wait = _BUSY_SECONDS if time.monotonic() > _busy_until else 0.0
+    patience = session.part(_Patience)
+    wait = _BUSY_SECONDS if time.monotonic() > patience.spent_until else 0.0
     if busy := sources.health_of(device, wait) is Health.BUSY:
-        _busy_until = time.monotonic() + _BUSY_SECONDS
+        patience.spent_until = time.monotonic() + _BUSY_SECONDS
     return busy
 
 
@@ -90,7 +95,7 @@ def _contents(tensor: torch.Tensor, written: bool = True) -> str:
         return "(device busy)"
     if view := View.of(tensor):
         written = written and _torch.writes_to(tensor) > 0
-        return _values(view, sources.access_to(tensor, view), tensor, written)
+        return _values(view, sources.access_to(tensor, view), written)
     if parts := sources.parts_of(tensor):
         layout = str(tensor.layout).removeprefix("torch.")
         holder = (
@@ -105,13 +110,11 @@ def _contents(tensor: torch.Tensor, written: bool = True) -> str:
     return "(no values of its own)"
 
 
-def _values(
-    view: View, access: Access, tensor: torch.Tensor | None = None, written: bool = False
-) -> str:
+def _values(view: View, access: Access, written: bool = False) -> str:
     try:
-        shown = f"= {_first_values(view, access, tensor)}" if access.read else ""
+        shown = f"= {_first_values(view, access)}" if access.read else ""
     except UnreadableError as error:
-        return _values(view, sources.fallback(view, access, error), tensor, written)
+        return _values(view, sources.fallback(view, access, error), written)
     if access.source == "live":
         return shown
     unread = "unreadable" if access.source == "lost" else access.source
@@ -121,7 +124,7 @@ def _values(
     return f"(device lost; {state}) {shown}".rstrip()
 
 
-def _first_values(view: View, access: Access, tensor: torch.Tensor | None) -> str:
+def _first_values(view: View, access: Access) -> str:
     assert access.read and view.strides is not None
     if not view.elements:
         return "[]"
@@ -133,9 +136,9 @@ def _first_values(view: View, access: Access, tensor: torch.Tensor | None) -> st
     offsets = list(itertools.takewhile(lambda at: at * view.itemsize < _LONGEST_READ, offsets))
     span = replace(view, shape=(max(offsets) + 1,), strides=(1,)).load(access.read)
     try:
-        span = span if tensor is None else sources.with_flags(span, tensor)
+        span = view.with_flags(span)
         numbers = [span[offset].item() for offset in offsets]
-    except (RuntimeError, NotImplementedError):  # a dtype that packs bits
+    except ours(RuntimeError):  # a dtype that packs bits
         return "<packed bits>"
     return _list_text(numbers, view.elements, len(view.shape))
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,11 @@ from saferepr import _torch
 from saferepr._contain import contained
 from saferepr._device import devices
 from saferepr._device.interface import Health
+from saferepr._interrupts import ours
+from saferepr._patches import Patches
 from saferepr._render.line import storage_line, tensor_line
 from saferepr._saferepr_untraced import untraced
+from saferepr._state import session
 
 _METHODS = (
     (torch.Tensor, "__repr__"),
@@ -25,23 +27,35 @@ _METHODS = (
     (torch.TypedStorage, "__repr__"),
     (torch.TypedStorage, "__str__"),
 )
-_BUSY_SECONDS = 0.1  # torch's own repr would wait for the device anyway
+_BUSY_SECONDS = 0.1  # Torch's own repr would wait for the device anyway.
 
-_replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # the class's own method, and our wrapper
-_holders = 0
-_lock = threading.RLock()
-_describing: set[int] = set()  # threads that want one line even of a healthy tensor
+_patches = Patches()
+
+
+class _Reprs:
+    def __init__(self) -> None:
+        self.are_on = False
+        self.describing: set[int] = set()  # These threads want one line even of a healthy tensor.
+        self._lock = threading.RLock()
+
+    def patch_as_needed(self) -> None:
+        with self._lock:
+            if not (self.are_on or self.describing):
+                _patches.undo()
+                return
+            for cls, name in _METHODS:
+                _patches.wrap(cls, name, functools.partial(_safe, is_repr=name != "__format__"))
 
 
 def line_of(value: Any) -> str:
-    """Never raises."""
-    with contained():
+    """Never raises an error of its own."""
+    with contained("the safe display"):
         return tensor_line(value) if isinstance(value, torch.Tensor) else storage_line(value)
     return f"<{type(value).__name__} that saferepr cannot show>"
 
 
 def _is_dead(value: Any, wait: float) -> bool:
-    with contained(), _torch.NoTorchFunction():
+    with contained("the safe display"), _torch.NoTorchFunction():
         holder = value if isinstance(value, torch.Tensor) else _torch.untyped(value)
         device = devices.device_for(holder.device)
         return device is not None and device.health(wait) is Health.DEAD
@@ -51,15 +65,20 @@ def _is_dead(value: Any, wait: float) -> bool:
 def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
     def safe(self: Any, *args: Any, **kwargs: Any) -> str:
         __tracebackhide__ = True
-        if not _holders:
+        reprs = session.part(_Reprs)
+        describing = threading.get_ident() in reprs.describing
+        if not (reprs.are_on or describing):
             return original(self, *args, **kwargs)
-        describing = is_repr and threading.get_ident() in _describing
-        if describing or untraced(_is_dead, self, _BUSY_SECONDS):
+        # Torch's repr formats every element, and a probe for each would double its cost.
+        is_worth_a_probe = is_repr or untraced(devices.any_known_dead)
+        if (describing and is_repr) or (
+            is_worth_a_probe and untraced(_is_dead, self, _BUSY_SECONDS)
+        ):
             return untraced(line_of, self)
         try:
             return original(self, *args, **kwargs)
         except RuntimeError:
-            if not untraced(_is_dead, self, 0.0):
+            if not (untraced(ours, RuntimeError) and untraced(_is_dead, self, 0.0)):
                 raise
         return untraced(line_of, self)
 
@@ -67,41 +86,21 @@ def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
     return functools.wraps(original)(safe)
 
 
-def hold() -> None:
-    """Keep the wrappers on until the matching `release`."""
-    global _holders
-    with _lock:
-        _holders += 1
-        for cls, name in _METHODS:
-            if (cls, name) not in _replaced:
-                wrapper = _safe(getattr(cls, name), is_repr=name != "__format__")
-                _replaced[cls, name] = vars(cls).get(name), wrapper
-                setattr(cls, name, wrapper)
+def switch(on: bool) -> None:
+    reprs = session.part(_Reprs)
+    reprs.are_on = on
+    reprs.patch_as_needed()
 
 
-def release() -> None:
-    global _holders
-    with _lock:
-        _holders -= 1
-        for (cls, name), (original, wrapper) in list(_replaced.items()):
-            # One that another library has wrapped in turn stays, and passes through.
-            if not _holders and vars(cls).get(name) is wrapper:
-                del _replaced[cls, name]
-                if original is None:
-                    delattr(cls, name)
-                else:
-                    setattr(cls, name, original)
-
-
-@contextmanager
-def one_line_reprs() -> Iterator[None]:
-    thread = threading.get_ident()
-    nested = thread in _describing
-    hold()
-    _describing.add(thread)
+def with_one_line_reprs(describe: Callable[[], str]) -> str:
+    """Call it while every tensor's repr in this thread is its one line."""
+    reprs, thread = session.part(_Reprs), threading.get_ident()
+    if thread in reprs.describing:
+        return describe()
     try:
-        yield
+        reprs.describing.add(thread)
+        reprs.patch_as_needed()
+        return describe()
     finally:
-        if not nested:
-            _describing.discard(thread)
-        release()
+        reprs.describing.discard(thread)
+        reprs.patch_as_needed()

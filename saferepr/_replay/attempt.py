@@ -24,6 +24,7 @@ from saferepr._replay.outline import Outline, outline_of
 from saferepr._replay.provenance import key_of
 from saferepr._replay.saferepr_inspector import HostReads, InputChanged, Inspector
 from saferepr._replay.soundness import Flow
+from saferepr._replay.span import Span
 from saferepr._saferepr_untraced import untraced
 
 # What a `with` header says if it sets that mode.
@@ -59,9 +60,11 @@ class Attempt:
 
     def run(self, pause: Callable[[], None] | None = None) -> None:
         """With `pause`, a frame calls it ahead of its last step, and then goes on to its end."""
-        value = (self.file.manifest["diagnosis"] or {}).get("value")
+        diagnosis = self.file.manifest["diagnosis"] or {}
+        value, is_unknown = diagnosis.get("value"), diagnosis.get("kind") == "unknown"
         self.inspector = Inspector(
-            follow_nan=value is None or value == -(2**31) or isinstance(value, str)
+            follow_nan=value is None or value == -(2**31) or isinstance(value, str),
+            span=Span(diagnosis, self.file.manifest.get("ruled_out", [])) if is_unknown else None,
         )
         try:
             run = untraced(self._load, pause)
@@ -165,6 +168,8 @@ class Attempt:
         dense = [(path, t) for path, t in tensors_in(roots.items()) if t.layout == torch.strided]
         facts_of = {place(tensor): facts for tensor, facts in tensors.loaded}
         for tensor, facts in tensors.loaded:
+            if facts["source"] == "unsure":
+                self.inspector.unsure.keys.add(key_of(tensor))
             if facts["region"] is None:
                 self.inspector.stand_ins.keys.add(key_of(tensor))
             elif not facts["buffer"]:  # running statistics change in every forward
@@ -198,6 +203,6 @@ class Attempt:
             and self.start["kind"] != "operator"
         ):
             stack.enter_context(torch.autocast("cpu", dtype_named(modes["autocast"])))
-        if self.stand_ins:
-            stack.enter_context(HostReads(self.inspector.stand_ins))
+        if taints := [t for t in (self.inspector.stand_ins, self.inspector.unsure) if t.keys]:
+            stack.enter_context(HostReads(*taints))
         stack.enter_context(self.inspector)

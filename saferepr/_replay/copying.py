@@ -13,7 +13,9 @@ import cloudpickle
 import torch
 
 from saferepr import _torch
-from saferepr._record.recall import Container, build
+from saferepr._interrupts import ours
+from saferepr._record.notes import Container
+from saferepr._record.recall import build
 from saferepr._record.sources import source_of
 from saferepr._record.views import View
 from saferepr._replay.tensor_table import NEEDED, TensorTable
@@ -99,7 +101,7 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             reducer = self.dispatch_table.get(type(value))
             return reducer(value) if reducer else value.__reduce_ex__(self.proto)
-        except Exception:  # a lock, a generator, an open file
+        except ours(Exception):  # a lock, a generator, an open file
             return self.reduce_unpicklable(value)
 
     def reduce_unpicklable(self, value: Any) -> Any:

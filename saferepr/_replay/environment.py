@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import hashlib
 import os
 import pathlib
-import pickle
 import sys
 import time
 import types
-from contextlib import suppress
 from typing import Any
 
+from saferepr._interrupts import ignoring, ours
 from saferepr._places import Owner, owner_of
-from saferepr._saferepr_untraced import after_import
+
+MAIN = ("__main__", "__mp_main__")
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), pathlib.PurePath)
 _HOLDERS = (list, tuple, set, frozenset, dict, argparse.Namespace, types.SimpleNamespace)
@@ -41,7 +40,7 @@ def python_version() -> str:
 def _digest(file: str) -> str | None:
     try:
         return hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()
-    except OSError:
+    except ours(OSError):
         return None
 
 
@@ -49,7 +48,7 @@ def capture() -> dict[str, Any]:
     """No environment variables: they hold secrets, and fault files get passed around."""
     try:
         folder: str | None = os.getcwd()
-    except OSError:
+    except ours(OSError):
         folder = None
     files = {str(module.__file__) for module in users_modules().values()}
     return {
@@ -69,7 +68,7 @@ def restore(environment: dict[str, Any]) -> None:
     # This Python's own packages come first: the saved ones may be built for another.
     libraries = saved if environment["python"] == python_version() else []
     sys.path[:] = dict.fromkeys([*users, *sys.path, *libraries])
-    with suppress(OSError, TypeError):  # it was saved on another machine
+    with ignoring(OSError, TypeError):  # it was saved on another machine
         os.chdir(environment["folder"])
 
 
@@ -91,25 +90,3 @@ def is_plain(value: Any, depth: int = 0) -> bool:
         else holder
     )
     return len(items) <= 2 * _MOST_ITEMS and all(is_plain(item, depth + 1) for item in items)
-
-
-def capture_options() -> bytes:
-    """The plain-data globals of the user's modules."""
-    options = {
-        name: {
-            k: v for k, v in list(vars(module).items()) if not k.startswith("__") and is_plain(v)
-        }
-        for name, module in users_modules().items()
-        if name not in ("__main__", "__mp_main__")
-    }
-    return pickle.dumps(options)
-
-
-def restore_options(options: bytes) -> None:
-    """Each module gets its own as soon as it has been imported, before its importers go on."""
-    for name, values in pickle.loads(options).items():
-        after_import(name, functools.partial(_set_options, values))
-
-
-def _set_options(values: dict[str, Any], module: types.ModuleType) -> None:
-    vars(module).update(values)

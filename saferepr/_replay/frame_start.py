@@ -13,21 +13,21 @@ from typing import Any
 import torch
 
 from saferepr import _places
-from saferepr._device.interface import Pages
 from saferepr._diagnose.source_code import parse, source_of
 from saferepr._errors import SafereprError
+from saferepr._interrupts import ours
+from saferepr._record.notes import UNKNOWN, Noter
 from saferepr._record.recall import Scope, is_missing, leaves, recall
-from saferepr._record.saferepr_notes import UNKNOWN, note_all
 from saferepr._record.sources import source_of as tensor_source
 from saferepr._record.views import View
 from saferepr._replay.environment import is_plain
 from saferepr._replay.frame_code import instance_name
 from saferepr._replay.outline import Outline, outline_of
-from saferepr._replay.packing import is_importable, pack
+from saferepr._replay.packing import Cargo, is_importable, pack
 from saferepr._replay.soundness import Flow, must_not_repeat
-from saferepr._replay.tensor_table import TensorTable
 
 _MOST_STEPS = 200
+_LARGEST_SHOWN = 16 << 20
 _USES_GRADS = re.compile(r"\.grad\b|clip_grad|\.step\(")
 
 
@@ -50,7 +50,7 @@ def _best(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     values = dict(then)
     for name, value in then.items():
         if name in now and is_missing(value):
-            present = recall(note_all([now[name]], Pages())[0])
+            present = recall(Noter().note(now[name]))
             if value is UNKNOWN or (_views(value) and _views(value) == _views(present)):
                 values[name] = now[name]
     return values
@@ -59,7 +59,11 @@ def _best(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 def _is_shown(value: Any) -> bool:
     """Whether a variable that the steps do not need is still worth having in the replay."""
     if issubclass(type(value), torch.Tensor):
-        return bool(View.of(value)) and tensor_source(value) not in ("uncomputed", "lost")
+        view = View.of(value)
+        is_small = view is not None and view.span <= _LARGEST_SHOWN
+        return is_small and tensor_source(value) not in ("uncomputed", "lost")
+    if any(view.span > _LARGEST_SHOWN for view in _views(value)):
+        return False
     return not is_missing(value) and all(type(v) is View or is_plain(v) for v in leaves(value))
 
 
@@ -96,7 +100,7 @@ def _was_edited(code: types.CodeType, source: str) -> bool:
             code.co_filename
         ):
             return False
-    except OSError:
+    except ours(OSError):
         return False
     tree = parse(source)
     compiled = [compile(tree, code.co_filename, "exec", dont_inherit=True)] if tree else []
@@ -123,7 +127,7 @@ def _namespace_reference(namespace: dict[str, Any]) -> Any:
     return anchor
 
 
-def prepare_frame(candidate: Candidate, table: TensorTable) -> tuple[dict[str, Any], bytes]:
+def prepare_frame(candidate: Candidate, cargo: Cargo) -> tuple[dict[str, Any], bytes]:
     scope, code, location = candidate.scope, candidate.scope.code, candidate.scope.location
     source, column = source_of(location.file), location.columns[0] if location.columns else None
     if _was_edited(code, source):
@@ -156,4 +160,6 @@ def prepare_frame(candidate: Candidate, table: TensorTable) -> tuple[dict[str, A
         "cuts": list(cuts),
         "inclusive": candidate.inclusive,
     }
-    return start, pack(table, payload, shown, with_grads=bool(_USES_GRADS.search(text)))
+    headers = [item for step in steps for block in step.withs for item in block.items]
+    cargo.reach.add_statements([*headers, *(step.statement for step in steps)], scope.globals)
+    return start, pack(cargo, payload, shown, with_grads=bool(_USES_GRADS.search(text)))

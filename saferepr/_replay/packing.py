@@ -10,6 +10,7 @@ import sys
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -17,13 +18,16 @@ import torch
 
 from saferepr import _torch
 from saferepr._errors import SafereprError
-from saferepr._record.recall import GONE
-from saferepr._record.saferepr_notes import UNKNOWN
+from saferepr._record.notes import UNKNOWN
+from saferepr._record.recall import GONE, build
 from saferepr._record.views import View
 from saferepr._replay.copying import TensorPickler, same
-from saferepr._replay.environment import users_modules
+from saferepr._replay.environment import MAIN, users_modules
 from saferepr._replay.placeholder import Placeholder
+from saferepr._replay.reach import Reach
 from saferepr._replay.tensor_table import SHOWN, TensorTable
+from saferepr._replay.trimming import Allowance, Trimmer, is_array
+from saferepr._secrets import Secrets
 from saferepr._text import size_text
 
 LARGEST_PICKLE = 256 << 20
@@ -67,7 +71,52 @@ class _BoundedFile(io.BytesIO):
         return super().write(data)
 
 
+@dataclass(frozen=True)
+class Cargo:
+    """What the pickles of one fault file share."""
+
+    table: TensorTable
+    allowance: Allowance
+    reach: Reach
+
+
 class _Packer(TensorPickler):
+    def __init__(self, file: io.BytesIO, cargo: Cargo, with_grads: bool) -> None:
+        super().__init__(file, cargo.table, with_grads)
+        self.trimmer, self._reach = Trimmer(cargo.allowance), cargo.reach
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        is_definition = issubclass(cls, (type, types.FunctionType, types.ModuleType))
+        self._reach.add(value if is_definition else cls)
+        if (trimmed := self.trimmer.trimmed(value)) is not value:
+            return same, (trimmed,)
+        reduced = super().reducer_override(value)
+        if type(reduced) is not tuple or cls is types.CodeType or is_array(cls):
+            return reduced
+        return self._trim_reduced(value, *reduced)
+
+    def _trim_reduced(
+        self,
+        value: object,
+        rebuild: object,
+        args: object,
+        state: object = None,
+        items: Iterator[object] | None = None,
+        pairs: Iterator[object] | None = None,
+        set_state: object = None,
+    ) -> tuple[object, ...]:
+        trimmed = self.trimmer.trimmed
+        # A placeholder can be an item or an attribute, but not what an object is built from.
+        spoils_args = trimmed(args) is not args and not (
+            rebuild is build or isinstance(value, tuple)
+        )
+        spoils_state = trimmed(state) is not state and type(trimmed(state)) not in (dict, tuple)
+        if spoils_args or spoils_state:
+            return Placeholder, (f"a {type(value).__name__} that holds too much data",)
+        items, pairs = (None if each is None else map(trimmed, each) for each in (items, pairs))
+        return rebuild, trimmed(args), trimmed(state), items, pairs, set_state
+
     def reduce_other(self, value: Any) -> Any:
         cls: Any = type(value)
         if value is UNKNOWN or value is GONE:
@@ -125,7 +174,7 @@ def _is_resource(cls: type) -> bool:
 def is_importable(module: types.ModuleType) -> bool:
     """Whether a fresh process would find it by its name. One that was loaded by path is not."""
     top = module.__name__.partition(".")[0]
-    if top in ("__main__", "__mp_main__"):
+    if top in MAIN:
         return False
     finders = [
         f for f in sys.meta_path if hasattr(f, "find_spec") and "pytest" not in type(f).__module__
@@ -152,10 +201,10 @@ def unimportable_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def pack(table: TensorTable, needed: Any, shown: Any = None, with_grads: bool = False) -> bytes:
+def pack(cargo: Cargo, needed: Any, shown: Any = None, with_grads: bool = False) -> bytes:
     """Two pickles that share their objects: what the start needs, and what is only to look at."""
-    packer = _Packer(file := _BoundedFile(), table, with_grads)
-    packer.dump(needed)
+    packer = _Packer(file := _BoundedFile(), cargo, with_grads)
+    packer.dump(packer.trimmer.trimmed(needed))
     packer.rank = SHOWN
-    packer.dump(shown)
-    return file.getvalue()
+    packer.dump(packer.trimmer.trimmed(shown))
+    return Secrets().hidden_in_bytes(file.getvalue())

@@ -1,4 +1,4 @@
-"""Follows two things through a replay's operators: stand-ins, and NaN or infinity."""
+"""Follows doubtful inputs, and NaN or infinity, through a replay's operators."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def _ignores_values(overload: Any) -> bool:
     return bool(name.endswith("_like") or name.startswith("new_") or "empty" in name)
 
 
-class StandIns:
-    """Which tensors depend on the values of a stand-in."""
+class Taint:
+    """Which tensors depend on the values of certain inputs, such as the stand-ins."""
 
     def __init__(self) -> None:
         self.keys: set[int] = set()
@@ -40,7 +40,8 @@ class StandIns:
         self, overload: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
     ) -> None:
         if _ignores_values(overload) or self.keys.isdisjoint(map(key_of, inputs)):
-            self.keys.difference_update(map(key_of, outputs))  # a freed tensor's key is reused
+            # A freed tensor's key is reused. A write in place may cover only a part.
+            self.keys -= set(map(key_of, outputs)) - set(map(key_of, inputs))
             return
         self.keys.update(map(key_of, outputs))
         shaped = torch.Tag.dynamic_output_shape in overload.tags and overload not in operators()

@@ -14,7 +14,7 @@ import torch
 
 from saferepr._diagnose.names import tensors_in
 from saferepr._errors import SafereprError
-from saferepr._record.sources import with_flags
+from saferepr._interrupts import ours
 from saferepr._record.views import plain_torch
 from saferepr._replay import copying
 from saferepr._replay.tensor_table import Entry, TensorTable, tensor_in
@@ -71,7 +71,7 @@ def recover(value: Any, strict: bool) -> Any:
         copier = _Copier(file, table)
         try:
             copier.dump(value)
-        except (pickle.PicklingError, RecursionError) as error:
+        except ours(pickle.PicklingError, RecursionError) as error:
             raise SafereprError(f"this {type(value).__name__} cannot be copied: {error}") from None
         paths = {id(tensor): path for path, tensor in tensors_in([("obj", value)])}
         names = {entry: paths.get(id(entry.tensor), "a tensor") for entry in table.entries}
@@ -92,7 +92,7 @@ def recover(value: Any, strict: bool) -> Any:
             return copying.TensorUnpickler(
                 file.getvalue(), tensor_at=tensor_at, object_at=copier.shared.__getitem__
             ).load()
-        except Exception as error:  # the object's own __setstate__, perhaps meeting a None
+        except ours(Exception) as error:  # the object's own __setstate__, perhaps meeting a None
             cause = one_line(f"{type(error).__name__}: {error}")
             raise SafereprError(
                 f"this {type(value).__name__} cannot be rebuilt: {cause}"
@@ -105,7 +105,7 @@ def _load(table: TensorTable) -> dict[Entry, torch.Tensor]:
         memory = region.load()
         for entry in region.entries:
             if memory is not None and entry.tensor is not None:
-                copies[entry] = with_flags(tensor_in(memory, entry), entry.tensor)
+                copies[entry] = entry.view.with_flags(tensor_in(memory, entry))
     return copies
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from saferepr._diagnose.diagnosis import Row, row_lines
 from saferepr._errors import SafereprError
+from saferepr._interrupts import ours
 from saferepr._places import PACKAGE
 from saferepr._text import listed, one_line, printable
 
@@ -116,7 +117,7 @@ class Replay:
         if self._result is None:
             try:
                 self._result = json.loads((self._folder / RESULT).read_bytes())
-            except OSError:
+            except ours(OSError):
                 if status is not None:
                     self._result = unsupported(f"the replay's process ended with status {status}")
         # Under a debugger the child stays, stopped at the culprit.

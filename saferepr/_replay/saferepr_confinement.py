@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import os
+import stat
 import struct
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from typing import Any
 
-from saferepr._replay.saferepr_scratch import WRITING, Scratch, redirect_files
-from saferepr._saferepr_untraced import untraced
+from saferepr._replay.saferepr_scratch import DEVICES, WRITING, Scratch, is_device, redirect_files
+from saferepr._saferepr_untraced import after_import, untraced
 
 _REFUSED = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.fork"), "start a process"),
@@ -25,10 +27,12 @@ _REFUSED = {
 # How many of each event's leading arguments are paths that it changes.
 _CHANGES = {
     **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.utime"), 1),
-    **dict.fromkeys(("os.chmod", "os.chown"), 1),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.setxattr", "os.removexattr", "os.chflags"), 1),
     **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 2),
 }
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38
+_MOST_DESCRIPTORS = 1024
+_WRITE_FILE = 1 << 1
 _REMOVE_FOLDER = 1 << 4  # an empty one, which is what the scratch folder is at the end
 
 
@@ -39,12 +43,18 @@ class Confinement:
         self.refused: list[str] = []
         sys.dont_write_bytecode = True
         tempfile.tempdir = self.scratch.root
+        _disconnect_inherited_files()
         _landlock(self.scratch.root)
         redirect_files(self.scratch)
         sys.addaudithook(self._audit)
         if subprocesses := sys.modules.get("_posixsubprocess"):
             # multiprocessing goes around the audited functions.
             vars(subprocesses)["fork_exec"] = lambda *args: self._refuse("start a process")
+        after_import("_posixshmem", self._refuse_shared_memory)
+
+    def _refuse_shared_memory(self, module: object) -> None:
+        for name in ("shm_open", "shm_unlink"):
+            setattr(module, name, lambda *args, **kwargs: self._refuse("use shared memory"))
 
     def _refuse(self, action: str) -> None:
         if action not in self.refused:
@@ -55,12 +65,27 @@ class Confinement:
         if event in _REFUSED and not untraced(_in_debuggers_thread):
             self._refuse(_REFUSED[event])
         # What was bound before the redirection, or goes around it, is stopped here.
-        changed = (
-            args[:1] if event == "open" and args[2] & WRITING else args[: _CHANGES.get(event, 0)]
-        )
+        changed = args[: _CHANGES.get(event, 0)]
+        if (
+            event == "open"
+            and args[2] & WRITING
+            and not (type(args[0]) is int or is_device(args[0]))
+        ):
+            changed = args[:1]
         for path in changed:
-            if not untraced(self.scratch.is_harmless, path):
-                self._refuse(f"change {os.fsdecode(path)}")
+            if not untraced(self.scratch.holds, path):
+                what = "a file through its descriptor" if type(path) is int else os.fsdecode(path)
+                self._refuse(f"change {what}")
+
+
+def _disconnect_inherited_files() -> None:
+    """A saved object may hold the number of a descriptor, which means another file here."""
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in range(3, _MOST_DESCRIPTORS):
+            with suppress(OSError):  # It is not open, or not for writing.
+                if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    os.write(descriptor, b"")
+                    os.dup2(nowhere.fileno(), descriptor)
 
 
 def _in_debuggers_thread() -> bool:
@@ -83,7 +108,7 @@ def _landlock(folder: str) -> None:
     failed = False
     for allowed, rights in (
         (folder, writes),
-        ("/dev", writes),
+        *((device, _WRITE_FILE) for device in DEVICES if os.path.exists(device)),
         (os.path.dirname(folder), _REMOVE_FOLDER),
     ):
         descriptor = os.open(allowed, os.O_PATH)

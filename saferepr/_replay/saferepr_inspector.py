@@ -18,7 +18,8 @@ from saferepr._places import Location, users_location
 from saferepr._record.guard import first_breach
 from saferepr._record.requirements import Breach
 from saferepr._record.table import Operator, operators
-from saferepr._replay.provenance import NonFinite, Origin, StandIns, key_of
+from saferepr._replay.provenance import NonFinite, Origin, Taint, key_of
+from saferepr._replay.span import Span
 from saferepr._saferepr_untraced import untraced
 
 _READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -38,6 +39,8 @@ class Finding:
     stack: list[Location]
     error: Exception
     from_stand_in: bool
+    from_unsure: bool
+    in_span: bool
     origin: Origin | None
 
 
@@ -51,9 +54,9 @@ def _stack() -> list[Location]:
 
 
 class Inspector(TorchDispatchMode):
-    def __init__(self, follow_nan: bool) -> None:
+    def __init__(self, follow_nan: bool, span: Span | None) -> None:
         super().__init__()
-        self.stand_ins = StandIns()
+        self.stand_ins, self.unsure, self._span = Taint(), Taint(), span
         self.non_finite = NonFinite() if follow_nan else None
         self.finding: Finding | None = None
         self.used_random = False
@@ -92,7 +95,8 @@ class Inspector(TorchDispatchMode):
             )
             result = overload(*args, **kwargs)
             outputs = _tensors([result]) + written
-            self.stand_ins.follow(overload, inputs, outputs)
+            for taint in (self.stand_ins, self.unsure):
+                taint.follow(overload, inputs, outputs)
             if self.non_finite:
                 scalars = [value for value in given if isinstance(value, float)]
                 where = lambda: users_location(_stack())  # noqa: E731
@@ -118,11 +122,12 @@ class Inspector(TorchDispatchMode):
 
     def _check(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         breach = first_breach(operator.requirements(operator.bind(args, kwargs)))
+        in_span = self._span is None or self._span.holds(_stack())
         if breach is None:
             return
         name, operand = operator.rule.name, breach.requirement.tensor
         error: Exception = RuntimeError(breach.headline(name))
-        from_stand_in = self.stand_ins.affect(operand)
+        doubts = self.stand_ins.affect(operand), self.unsure.affect(operand)
         origin = self.non_finite.origin_of(operand) if self.non_finite else None
         if operator.rule.cpu_checks:
             try:
@@ -130,16 +135,17 @@ class Inspector(TorchDispatchMode):
             except (IndexError, RuntimeError) as refusal:
                 said = str(refusal).partition("\n")[0]
                 error = type(refusal)(f"{said} ({error})")
-        self.finding = self.finding or Finding(name, breach, _stack(), error, from_stand_in, origin)
+        finding = Finding(name, breach, _stack(), error, *doubts, in_span, origin)
+        self.finding = self.finding or finding
         raise error
 
 
 class HostReads(TorchFunctionMode):
-    """Notices the reads of a stand-in that go around the dispatcher."""
+    """Notices the reads of a doubtful input that go around the dispatcher."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, *taints: Taint) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
+        self._taints = taints
 
     def __torch_function__(
         self,
@@ -148,6 +154,6 @@ class HostReads(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func in _READS_VALUES:
-            self._stand_ins.steered = untraced(self._stand_ins.affect, args[0])
+        for taint in self._taints if func in _READS_VALUES else ():
+            taint.steered = untraced(taint.affect, args[0])
         return func(*args, **kwargs or {})

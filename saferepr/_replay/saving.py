@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import tempfile
 import time
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +19,17 @@ from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, headline_of
 from saferepr._diagnose.source_code import source_of
 from saferepr._diagnose.target import Target
 from saferepr._errors import SafereprError
+from saferepr._interrupts import ignoring, ours
 from saferepr._record.views import plain_torch
-from saferepr._render.describe import describe
+from saferepr._render.describe import describe, describe_noted
 from saferepr._replay import environment
 from saferepr._replay.fault_file import FORMAT, MANIFEST, OPTIONS, region_name
+from saferepr._replay.options import capture_options
+from saferepr._replay.span import operand_digest, places_ruled_out
 from saferepr._replay.starts import plan_starts
 from saferepr._replay.tensor_table import Entry, Region, TensorTable
-from saferepr._text import size_text
+from saferepr._secrets import Secrets
+from saferepr._text import size_text, stderr_is_terminal, write_to_stderr
 
 _MOST_FRAMES, _MOST_VARIABLES = 50, 200
 _LONGEST_SOURCE = 1 << 20
@@ -44,10 +46,10 @@ def write_fault_file(path: Path, target: Target, diagnosis: Diagnosis | None, bu
         with os.fdopen(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as archive:
             _write(archive, target, diagnosis, budget)
         os.replace(temporary, real)
-    except OSError as error:
+    except ours(OSError) as error:
         raise SafereprError(f"{path} cannot be written: {error.strerror or error}") from None
     finally:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.remove(temporary or "")
     return path
 
@@ -60,11 +62,12 @@ def _write(
         *variables.at_target(target)[-_MOST_FRAMES:],
     ]
     with plain_torch(keep_grad_mode=True):
-        plan = plan_starts(target, culprit := culprit_of(diagnosis))
-    for name, pickled in {**plan.pickles, OPTIONS: environment.capture_options()}.items():
+        plan = plan_starts(target, culprit := culprit_of(diagnosis), budget)
+        options = capture_options(plan.cargo.reach, plan.cargo.allowance)
+    for name, pickled in {**plan.pickles, OPTIONS: options}.items():
         archive.writestr(name, pickled)
     with plain_torch():
-        _write_tensors(archive, plan.table, budget)
+        _write_tensors(archive, plan.cargo.table, budget - plan.cargo.allowance.charged)
     files = {frame.location.file for frame in frames if frame.location.is_users}
     files |= {start["location"]["file"] for start in plan.starts}
     manifest = {
@@ -76,6 +79,8 @@ def _write(
         "headline": diagnosis and headline_of(diagnosis),
         "report": diagnosis and str(diagnosis),
         "in_graph": bool(culprit and culprit.in_graph),
+        "operand_digest": culprit and operand_digest(culprit.breach.values),
+        "ruled_out": places_ruled_out() if diagnosis and not culprit else [],
         "frames": [_frame(frame) for frame in frames],
         "sources": {f: text for f in sorted(files) if len(text := source_of(f)) <= _LONGEST_SOURCE},
         "cells": {file: cell for file in sorted(files) if (cell := _places.cell_name(file))},
@@ -83,18 +88,27 @@ def _write(
         "starts": plan.starts,
         "skipped": plan.skipped,
         "budget": budget,
-        "tensors": [_tensor(entry) for entry in plan.table.entries],
+        "tensors": [_tensor(entry) for entry in plan.cargo.table.entries],
     }
-    archive.writestr(MANIFEST, json.dumps(manifest, allow_nan=False))
+    archive.writestr(MANIFEST, json.dumps(_without(Secrets(), manifest), allow_nan=False))
+
+
+def _without(secrets: Secrets, value: object) -> object:
+    if isinstance(value, dict):
+        return {_without(secrets, key): _without(secrets, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(secrets, item) for item in value]
+    return secrets.hidden_in(value) if isinstance(value, str) else value
 
 
 def _frame(frame: variables.Variables) -> dict[str, Any]:
+    text_of = describe_noted if frame.when == "culprit" else describe
     shown = list(frame.values.items())[:_MOST_VARIABLES]
     return {
         "location": frame.location.to_dict(),
         "when": frame.when,
         "text": frame.location.text.strip()[:500],
-        "variables": {name: describe(value) for name, value in shown},
+        "variables": {name: text_of(value) for name, value in shown},
     }
 
 
@@ -110,8 +124,8 @@ def _tensor(entry: Entry) -> dict[str, Any]:
         "requires_grad": entry.view.requires_grad,
         "leaf": tensor is not None and tensor.is_leaf,
         "buffer": entry.is_buffer,
-        "conj": tensor is not None and tensor.is_conj(),
-        "neg": tensor is not None and tensor.is_neg(),
+        "conj": entry.view.is_conj,
+        "neg": entry.view.is_neg,
     }
 
 
@@ -132,11 +146,9 @@ def _write_tensors(archive: zipfile.ZipFile, table: TensorTable, budget: int) ->
     try:
         for index, region in enumerate(regions):
             slow = time.monotonic() > quiet_until or total > 1 << 30
-            if showing := slow and bool(sys.stderr and sys.stderr.isatty()):
-                progress = (
-                    f"\rsaferepr: saving tensors, {size_text(done)} of {size_text(total)}\x1b[K"
-                )
-                print(progress, end="", file=sys.stderr, flush=True)
+            if showing := slow and stderr_is_terminal():
+                progress = f"{size_text(done)} of {size_text(total)}"
+                write_to_stderr(f"\rsaferepr: saving tensors, {progress}\x1b[K")
             if (memory := region.load()) is not None:
                 _write_region(archive, index, memory)
                 for entry in region.entries:
@@ -144,12 +156,14 @@ def _write_tensors(archive: zipfile.ZipFile, table: TensorTable, budget: int) ->
             done += region.size
     finally:
         if showing:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            write_to_stderr("\r\x1b[K")
 
 
 def _write_region(archive: zipfile.ZipFile, index: int, memory: torch.Tensor) -> None:
     with archive.open(region_name(index), "w", force_zip64=True) as member:
         try:
             torch.save(memory, member)
-        except RuntimeError as error:  # torch's writer buries a full disk under an error of its own
+        except ours(
+            RuntimeError
+        ) as error:  # torch's writer buries a full disk under an error of its own
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None

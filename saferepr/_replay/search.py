@@ -16,11 +16,12 @@ from saferepr._replay import environment
 from saferepr._replay.attempt import Attempt
 from saferepr._replay.fault_file import OPTIONS, FaultFile
 from saferepr._replay.loading import dtype_named
+from saferepr._replay.options import restore_options
 from saferepr._replay.result import unsupported
 from saferepr._replay.saferepr_confinement import Confinement
 from saferepr._replay.saferepr_cpu_only import make_cuda_mean_cpu
 from saferepr._replay.saferepr_inspector import InputChanged
-from saferepr._replay.verdict import result_of, summary_of, title_of
+from saferepr._replay.verdict import may_be_the_fault, result_of, summary_of, title_of
 from saferepr._text import listed
 
 _BEST_FIRST = ("reproduced", "passed", "other-error", "unsupported")
@@ -44,7 +45,7 @@ class Search:
     def fresh(self, start: dict[str, Any], cut: int) -> Attempt:
         self._confinement.scratch.forget()
         if "pickle" in start:
-            environment.restore_options(self._file.read(OPTIONS))
+            restore_options(self._file.read(OPTIONS))
         return Attempt(self._file, start, cut)
 
     def run(self) -> tuple[dict[str, Any], Attempt | None]:
@@ -55,7 +56,7 @@ class Search:
         for attempt in self._attempts():
             result = result_of(attempt)
             result["notes"] += self._side_effects()
-            if best is None or _rank(result) < _rank(best[0]):
+            if best is None or _rank(result, attempt) < _rank(*best):
                 best = result, attempt
             summaries.append((attempt if attempt is best[1] else None, summary_of(attempt)))
             # Without a fault to look for, the first start that runs is the answer.
@@ -90,8 +91,9 @@ class Search:
                 cuts = _later_cuts(attempt, cuts[1:])
 
 
-def _rank(result: dict[str, Any]) -> int:
-    return _BEST_FIRST.index(result["outcome"])
+def _rank(result: dict[str, Any], attempt: Attempt) -> float:
+    """A broken rule that may be the fault tells the user more than a run that passed."""
+    return 0.5 if may_be_the_fault(attempt) else _BEST_FIRST.index(result["outcome"])
 
 
 def _is_conclusive(attempt: Attempt) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from saferepr._record.recall import Container
+from saferepr._record.notes import Container
 from saferepr._record.views import View
 from saferepr._replay.environment import is_plain
 from saferepr._replay.outline import SCOPES, Step, own_nodes

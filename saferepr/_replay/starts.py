@@ -13,14 +13,17 @@ import torch
 from saferepr._diagnose.names import named_at
 from saferepr._diagnose.source_code import is_in_training_loop
 from saferepr._diagnose.target import Position, Target
+from saferepr._interrupts import ours
 from saferepr._places import Location, Owner, users_location
+from saferepr._record.call import Call
 from saferepr._record.evidence import Culprit
 from saferepr._record.recall import ModuleCall, Scope, arguments_of, module_calls_of, scopes_of
-from saferepr._record.saferepr_call import Call
 from saferepr._record.views import View
 from saferepr._replay.frame_start import Candidate, prepare_frame
-from saferepr._replay.packing import pack, unimportable_modules_by_value
+from saferepr._replay.packing import Cargo, pack, unimportable_modules_by_value
+from saferepr._replay.reach import Reach
 from saferepr._replay.tensor_table import CHECKED, NEEDED, SHOWN, TensorTable
+from saferepr._replay.trimming import Allowance
 from saferepr._text import one_line
 
 _MOST_FRAMES = 3
@@ -29,17 +32,15 @@ _NO_STATEMENTS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 
 @dataclass
 class Plan:
-    table: TensorTable = field(default_factory=TensorTable)
+    cargo: Cargo
     starts: list[dict[str, Any]] = field(default_factory=list)
     pickles: dict[str, bytes] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
 
-    def add(
-        self, what: str, prepare: Callable[[TensorTable], tuple[dict[str, Any], bytes]]
-    ) -> bool:
+    def add(self, what: str, prepare: Callable[[Cargo], tuple[dict[str, Any], bytes]]) -> bool:
         try:
-            start, pickled = prepare(self.table)
-        except Exception as error:  # pickling runs the user's code
+            start, pickled = prepare(self.cargo)
+        except ours(Exception) as error:  # pickling runs the user's code
             self.skipped.append(
                 f"no start at {what}: {one_line(str(error) or type(error).__name__)}"
             )
@@ -50,8 +51,8 @@ class Plan:
         return True
 
 
-def plan_starts(target: Target, culprit: Culprit | None) -> Plan:
-    plan = Plan()
+def plan_starts(target: Target, culprit: Culprit | None, budget: int) -> Plan:
+    plan = Plan(Cargo(TensorTable(), Allowance(budget), Reach()))
     call = culprit.call if culprit else None
     with unimportable_modules_by_value():
         for candidate in _noted_frames(target, call) if call else _live_frames(target):
@@ -61,7 +62,7 @@ def plan_starts(target: Target, culprit: Culprit | None) -> Plan:
             for module_call in module_calls_of(culprit.call):
                 prepare = functools.partial(_prepare_call, culprit.call, module_call)
                 plan.add(f"the call of {type(module_call.module).__name__}", prepare)
-            plan.starts.append(_operator_start(culprit, plan.table))
+            plan.starts.append(_operator_start(culprit, plan.cargo.table))
     for start in plan.starts:
         start["modes"] = _modes(call)
     return plan
@@ -154,11 +155,11 @@ def _place(stack: list[Location]) -> dict[str, Any]:
 
 
 def _prepare_call(
-    call: Call, module_call: ModuleCall, table: TensorTable
+    call: Call, module_call: ModuleCall, cargo: Cargo
 ) -> tuple[dict[str, Any], bytes]:
     callers = [scope.location for scope in scopes_of(call)[: module_call.callers]]
     payload = module_call.module, module_call.args, module_call.kwargs
-    return {"kind": "call", "location": _place(callers)}, pack(table, payload)
+    return {"kind": "call", "location": _place(callers)}, pack(cargo, payload)
 
 
 def _operator_start(culprit: Culprit, table: TensorTable) -> dict[str, Any]:

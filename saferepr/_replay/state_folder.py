@@ -6,22 +6,21 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import platformdirs
+from saferepr._folders import state_folder
+from saferepr._interrupts import ignoring
 
 KEPT = 5
 
 # The stamp is the date, the time and the process. No file without it is ever removed.
-_AUTOMATIC = re.compile(r".+-(\d{8}-\d{6})-p\d+(?:-rank\d+-of-(\w+))?\.fault")
-
-
-def folder() -> Path:
-    chosen = os.environ.get("SAFEREPR_DIR")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_state_path("saferepr")
-    )
+_AUTOMATIC = re.compile(r".+-\d{8}-\d{6}-p\d+(?:-rank(?P<rank>\d+)-of-(?P<job>\w+))?\.fault")
+# These are the same for every rank of a job, on every node. A later job may have them too.
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+# A rank may wait this long for a dead peer before it comes to report.
+_SECONDS_BETWEEN_RANKS = 30 * 60
 
 
 def rank() -> int | None:
@@ -31,24 +30,38 @@ def rank() -> int | None:
 
 
 def new_path() -> Path:
-    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     program = re.sub(r"\W+", "_", Path(sys.argv[0] if sys.argv else "").stem).strip("_")[:40]
-    # The ranks of one launcher are one fault.
-    job = "" if rank() is None else f"-rank{rank()}-of-{os.getppid()}"
-    return (
-        folder()
-        / f"{program or 'python'}-{time.strftime('%Y%m%d-%H%M%S')}-p{os.getpid()}{job}.fault"
-    )
+    job = zlib.crc32(ascii([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
+    of_job = "" if rank() is None else f"-rank{rank()}-of-{job:08x}"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-p{os.getpid()}"
+    return state_folder() / f"{program or 'python'}-{stamp}{of_job}.fault"
+
+
+@dataclass
+class _Fault:
+    job: str | None
+    saved: float
+    files_by_rank: dict[str | None, Path] = field(default_factory=dict)
+
+    def lacks(self, job: str | None, rank: str | None, saved: float) -> bool:
+        """Whether such a file belongs to this fault. A rank that comes again starts the next."""
+        is_same_run = job is not None and job == self.job
+        is_near = saved - self.saved < _SECONDS_BETWEEN_RANKS
+        return is_same_run and is_near and rank not in self.files_by_rank
 
 
 def prune() -> None:
     """Keep the files of the newest faults."""
-    faults: dict[str, list[Path]] = {}
-    with suppress(OSError):  # another rank may be doing the same
-        for path in sorted(folder().iterdir(), key=lambda path: path.lstat().st_mtime):
-            if (match := _AUTOMATIC.fullmatch(path.name)) and path.is_file():
-                fault = match[2] or path.name
-                faults[fault] = [*faults.pop(fault, []), path]
-        for paths in list(faults.values())[:-KEPT]:
-            for path in paths:
+    faults: list[_Fault] = []
+    with ignoring(OSError):  # Another rank may be doing the same.
+        for saved, path in sorted((p.lstat().st_mtime, p) for p in state_folder().iterdir()):
+            if not ((name := _AUTOMATIC.fullmatch(path.name)) and path.is_file()):
+                continue
+            fault = next((f for f in reversed(faults) if f.job == name["job"]), None)
+            if not (fault and fault.lacks(name["job"], name["rank"], saved)):
+                faults.append(fault := _Fault(name["job"], saved))
+            fault.files_by_rank[name["rank"]], fault.saved = path, saved
+        for fault in sorted(faults, key=lambda fault: fault.saved)[:-KEPT]:
+            for path in fault.files_by_rank.values():
                 path.unlink(missing_ok=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import ntpath
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,19 +15,10 @@ from saferepr._places import Location, short_path, users_location
 from saferepr._replay.attempt import Attempt
 from saferepr._replay.environment import edited_files
 from saferepr._replay.saferepr_inspector import Finding
+from saferepr._replay.span import is_at, operand_digest
 from saferepr._text import listed, one_line, size_text
 
 _NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype|this torch has no")
-
-
-def _same_line(found: Location | None, wanted: dict[str, Any] | None) -> bool:
-    """By base name, since the file may have come from another machine."""
-    if found is None or wanted is None:
-        return wanted is None
-    return (ntpath.basename(found.file), found.line) == (
-        ntpath.basename(wanted["file"]),
-        wanted["line"],
-    )
 
 
 def _same_value(found: float, wanted: Any) -> bool:
@@ -38,30 +29,31 @@ def _same_value(found: float, wanted: Any) -> bool:
 
 def _is_the_fault(finding: Finding, manifest: dict[str, Any]) -> bool:
     diagnosis = manifest["diagnosis"]
-    if diagnosis is None or finding.from_stand_in:
+    if diagnosis is None or finding.from_stand_in or _rests_on_unsure_values(finding, manifest):
         return False
     if diagnosis["kind"] == "unknown":
-        return _within_span(finding.stack, diagnosis.get("after"), diagnosis.get("before"))
+        return finding.in_span
     # Of a compiled function, only the line that called it is known.
     lines = finding.stack if manifest.get("in_graph") else [users_location(finding.stack)]
     return (
         finding.operator == diagnosis.get("operator")
-        and any(_same_line(line, diagnosis["user"]) for line in lines)
+        and any(is_at(line, diagnosis["user"]) for line in lines)
         and _same_value(finding.breach.value, diagnosis.get("value"))
     )
 
 
-def _within_span(stack: list[Location], after: Any, before: Any) -> bool:
-    """Lines can be ordered only within one function, and only if no loop came round between."""
-    if not (
-        after
-        and before
-        and after["function"] == before["function"]
-        and after["line"] < before["line"]
-    ):
-        return True
-    lines = [at.line for at in stack if at.function == after["function"]]
-    return not lines or any(after["line"] <= line <= before["line"] for line in lines)
+def _rests_on_unsure_values(finding: Finding, manifest: dict[str, Any]) -> bool:
+    """It does not if the operand has come out exactly as the device had it."""
+    digest = manifest.get("operand_digest")
+    return finding.from_unsure and digest != operand_digest(finding.breach.values)
+
+
+def may_be_the_fault(attempt: Attempt) -> bool:
+    """Whether only unsure inputs keep it from being a reproduction."""
+    finding, manifest = attempt.inspector.finding, attempt.file.manifest
+    if finding is None or not _rests_on_unsure_values(finding, manifest):
+        return False
+    return _is_the_fault(replace(finding, from_unsure=False), manifest)
 
 
 def error_of(attempt: Attempt) -> BaseException | None:
@@ -90,6 +82,10 @@ def summary_of(attempt: Attempt) -> str:
         return f"{title} passed{_because(attempt)}"
     if finding and finding.from_stand_in:
         return f"{title} broke a rule, but on values that come from a stand-in"
+    if finding and not finding.in_span:
+        return f"{title} broke a rule, but the device did not stop at this call"
+    if finding and _rests_on_unsure_values(finding, attempt.file.manifest):
+        return f"{title} broke a rule, but on unsure values"
     verb = "raised" if attempt.loaded else "could not be loaded:"
     return f"{title} {verb} {one_line(f'{type(error).__name__}: {error}')}"
 
@@ -152,8 +148,16 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
     if outcome == "passed":
         return notes + _why_it_passed(attempt)
     if outcome == "other-error" and manifest["diagnosis"]:
-        notes.append(f"this is not the diagnosed fault{_because(attempt)}")
+        notes.append(_why_it_is_another(attempt))
     return notes
+
+
+def _why_it_is_another(attempt: Attempt) -> str:
+    if (finding := attempt.inspector.finding) and not finding.in_span:
+        return "this is not the fault: the device did not stop at this call"
+    if may_be_the_fault(attempt):
+        return "this may be the fault, or only leftovers: the value comes from unsure inputs"
+    return f"this is not the diagnosed fault{_because(attempt)}"
 
 
 def result_of(attempt: Attempt) -> dict[str, Any]:
@@ -161,7 +165,9 @@ def result_of(attempt: Attempt) -> dict[str, Any]:
     finding = inspector.finding
     stack = finding.stack if finding else of_traceback(error.__traceback__).stack if error else []
     origin = finding.origin if finding else inspector.non_finite and inspector.non_finite.first
-    if finding and finding.from_stand_in:
+    if finding and (
+        finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
+    ):
         origin = None
     user = users_location(stack)
     return {

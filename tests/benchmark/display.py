@@ -1,12 +1,14 @@
 """The cost of showing tensors, healthy and dead; of rescue; and of `import saferepr`."""
 
+import contextlib
+import importlib.util
+import math
 import statistics
 import subprocess
 import sys
 import time
 
 import torch
-from lovely_tensors import lovely
 
 import saferepr
 
@@ -34,15 +36,25 @@ def import_seconds():
     return statistics.median(map(float, runs))
 
 
+def lovely_seconds(tensor):
+    if not importlib.util.find_spec("lovely_tensors"):
+        return math.nan
+    from lovely_tensors import lovely
+
+    return seconds(lambda: repr(lovely(tensor)), 3)
+
+
 def main():
     saferepr.install(save=False)
     tensors = [torch.randn(size, device="cuda") for size in SIZES]
     many = [torch.randn(64, 64, device="cuda") for _ in range(200)]
     weights = [torch.ones(RESCUED_BYTES // 4 // 64, device="cuda") for _ in range(64)]
-    shows = [(saferepr.describe, 99), (repr, 5), (lambda t: repr(lovely(t)), 3)]
+    shows = [(saferepr.describe, 99), (repr, 5)]
     rows = [[seconds(lambda s=show, t=t: s(t), n) for show, n in shows] for t in tensors]
+    rows = [[*row, lovely_seconds(tensor)] for row, tensor in zip(rows, tensors, strict=True)]
 
-    tensors[0][torch.tensor([SIZES[0]]).cuda()]
+    with contextlib.suppress(RuntimeError):
+        tensors[0][torch.tensor([SIZES[0]]).cuda()]
     first = seconds(lambda: saferepr.describe(many[0]))
     assert saferepr.source(many[0]) == "rescued"
     print("| Elements | `describe` | torch's `repr` | lovely-tensors | `describe`, dead |")

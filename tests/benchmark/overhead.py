@@ -4,6 +4,7 @@ python overhead.py [--rounds N] [--processes N] [WORD...]  # only the work whose
 """
 
 import argparse
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -11,20 +12,18 @@ import sys
 import time
 
 import torch
-from workloads import ON_RIG, WORKLOADS
+from workloads import ON_RIG, PACKAGES, WORKLOADS
 
 MODES = ["stock", "watch", "plain marks", "guard", "launch blocking"]
-LATE = "watch, marks late"
-MODES += [LATE] if ON_RIG else []
 TURN_SECONDS = 0.05
 
 
 def serve(mode):
     """Each line of input is a workload and a number of steps; the answer is seconds for each."""
-    if mode in ("watch", "guard", LATE):
+    if mode in ("watch", "guard"):
         import saferepr
 
-        saferepr.install("guard" if mode == "guard" else "watch")
+        saferepr.install(mode)
     elif mode == "plain marks":
         from plain_marks import PlainMarks
 
@@ -51,7 +50,7 @@ def start(mode):
         "TRANSFORMERS_VERBOSITY": "error",
         "PYTHONWARNINGS": "ignore",
     }
-    env |= {"OMP_NUM_THREADS": "1", "CUDARIG_LAG": str(3 * (mode == LATE))} if ON_RIG else {}
+    env |= {"OMP_NUM_THREADS": "1"} if ON_RIG else {}
     command = [sys.executable, __file__, "--serve", mode]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen(command, env=os.environ | env, text=True, **pipes)
@@ -87,7 +86,9 @@ def main():
     servers = [(mode, start(mode)) for mode in MODES * options.processes]
     print(f"| Work | {' | '.join(MODES)} |\n|{' --- |' * (1 + len(MODES))}")
     for name in WORKLOADS:
-        if not options.words or any(word in name for word in options.words):
+        if name in PACKAGES and not importlib.util.find_spec(PACKAGES[name]):
+            print(f"| {name} | needs {PACKAGES[name]} |")
+        elif not options.words or any(word in name for word in options.words):
             stock, ratios = measure(servers, name, options.rounds)
             cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
             print(f"| {name} | {stock * 1e3:.1f} ms | {cells} |", flush=True)

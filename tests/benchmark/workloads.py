@@ -102,3 +102,8 @@ WORKLOADS = {
     "A small graph network, by hand": lambda: graph_network(MessagePassing),
     "A small graph network, by index_add_": lambda: graph_network(SumOfNeighbours),
 }
+PACKAGES = {
+    name: "torch_geometric" if "PyG" in name else "transformers"
+    for name in WORKLOADS
+    if "PyG" in name or "graph" not in name
+}

@@ -2,7 +2,9 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,9 +106,8 @@ def test_a_program_that_makes_no_watched_call():
     saferepr.install()
     fault, weights = prepare_opaque_fault(), cuda([1.0, 2.0]) * 2
     [device] = saferepr._device.devices.in_use()
-    made = time.time_ns() // 1000
-    cuda([0])
-    assert eventually(lambda: cuda([0]) is not None and device.passed_unwatched(0) > made)
+    made = device.prepare_rescue()
+    assert eventually(lambda: cuda([0]) is not None and (device.passed_unwatched(0) or 0) >= made)
     fault()
     surface()
     assert saferepr.recover(weights).tolist() == [2, 4]
@@ -125,6 +126,17 @@ def test_a_user_who_records_memory_history_finds_only_their_own(first):
     ]
     assert entry["addr"] == before.data_ptr() and entry["frames"]
     fault()
+    after = before * 2
+    surface()
+    assert (saferepr.source(before), saferepr.source(after)) == ("rescued", "uncomputed")
+
+
+def test_ages_survive_a_reset_of_the_statistics():
+    saferepr.install()
+    fault, before = prepare_fault(), cuda([1.0]) * 2
+    torch.cuda.reset_accumulated_memory_stats()
+    fault()
+    torch.cuda.reset_accumulated_memory_stats()
     after = before * 2
     surface()
     assert (saferepr.source(before), saferepr.source(after)) == ("rescued", "uncomputed")
@@ -162,22 +174,27 @@ def break_rescue(how, monkeypatch):
         ("kill -9 $$", "the reader could not start"),
     ],
 )
-def test_without_rescue_the_witness_gives_the_value_and_a_replay(how, reason, monkeypatch):
+def test_without_rescue_the_witness_gives_the_value_and_a_replay(
+    how, reason, monkeypatch, programs
+):
     def look_up(embed, ids):
         return embed(ids).tolist()
 
     with monkeypatch.context() as broken:
         break_rescue(how, broken)
-        saferepr.install()
+        saferepr.install(save=False)
         embed, ids = torch.nn.Embedding(4, 2).cuda(), cuda([1, 9])
         with pytest.raises(RuntimeError) as caught:
             look_up(embed, ids)
         assert saferepr.diagnose().to_dict()["value"] == 9
-    assert (saferepr.source(ids), saferepr.source(embed.weight)) == ("witnessed", "lost")
-    assert repr(ids).endswith("(device lost; value copied just before the fault) = [1, 9]")
-    assert reason in repr(embed.weight) and "guard mode" in repr(embed.weight)
-    assert children() == []
-    replay = saferepr.replay(caught.value).to_dict()
+        assert (saferepr.source(ids), saferepr.source(embed.weight)) == ("witnessed", "lost")
+        assert repr(ids).endswith("(device lost; value copied just before the fault) = [1, 9]")
+        assert reason in repr(embed.weight) and "guard mode" in repr(embed.weight)
+        assert children() == []
+        if "sleep" in how:
+            return  # Saving would wait for the reader again.
+        saferepr.save(programs.fault_file, caught.value)
+    replay = programs.python("-m", "saferepr", "replay", "--json", programs.fault_file).json
     assert (replay["outcome"], replay["inputs"]["ids"]) == ("reproduced", "witnessed")
     assert replay["stand_ins"] == ["embed.weight"]
 
@@ -202,6 +219,36 @@ def test_a_reader_that_is_killed_is_replaced_and_one_that_stops_is_given_up():
     os.kill(*children(), signal.SIGSTOP)
     assert "the reader did not answer" in repr(tensor)
     assert children() == []
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("how", ["CUDARIG_READER_OOM=1", "kill -9 $$"])
+def test_a_reader_that_could_not_start_is_tried_again(how, monkeypatch):
+    saferepr.install(save=False)
+    table, index = cuda([3.0]), torch.full((1 << 18,), 5).cuda()
+    with monkeypatch.context() as broken:
+        break_rescue(how, broken)
+        with pytest.raises(RuntimeError):
+            table[index].tolist()
+        assert (saferepr.source(table), saferepr.diagnose().to_dict()["kind"]) == (
+            "lost",
+            "unknown",
+        )
+    assert saferepr.recover(table, strict=False).tolist() == [3]
+    assert saferepr.diagnose().to_dict()["value"] == 5
+
+
+def test_a_reader_that_is_slow_to_start_is_waited_for_and_sees_only_its_gpu(monkeypatch):
+    monkeypatch.setenv("CUDARIG_DEVICES", "2")
+    break_rescue(
+        f'echo $CUDA_VISIBLE_DEVICES >seen; sleep 6; exec {sys.executable} "$@"', monkeypatch
+    )
+    saferepr.install(save=False)
+    torch.cuda.set_device(last := torch.cuda.device_count() - 1)
+    tensor = cuda([3])
+    kill()
+    assert saferepr.recover(tensor).tolist() == [3]
+    assert Path("seen").read_text() == f"GPU-{torch.cuda.get_device_properties(last).uuid}\n"
 
 
 def test_no_reader_outlives_a_parent_that_is_killed(programs):

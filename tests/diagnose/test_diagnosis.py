@@ -3,7 +3,14 @@ import threading
 
 import pytest
 import torch
-from support.faults import cuda, kill, prepare_fault, prepare_opaque_fault, surface
+from support.faults import (
+    cuda,
+    hold_up_the_device,
+    kill,
+    prepare_fault,
+    prepare_opaque_fault,
+    surface,
+)
 from torch import nn
 
 import saferepr
@@ -71,6 +78,7 @@ def test_the_dictionary_has_every_key_and_is_json():
 def test_the_first_of_two_bad_calls_is_the_culprit():
     saferepr.install()
     x, first, second = cuda([1.0]), cuda([5]), cuda([6])
+    hold_up_the_device()
     x[first]
     x[second]
     assert saferepr.diagnose().to_dict()["value"] == 5
@@ -89,6 +97,7 @@ def test_a_bad_call_behind_an_opaque_fault_is_not_blamed():
 def test_an_operand_that_was_freed_and_overwritten_on_the_host_still_gives_its_value():
     saferepr.install()
     x, index = cuda([1.0, 2.0]), cuda([0, 7])
+    hold_up_the_device()
     x[index]
     index.zero_()
     del index
@@ -129,6 +138,7 @@ def test_the_innocent_stream_is_not_blamed():
     torch.cuda.synchronize()
     for stream, index in ((0, good), (1, good), (1, bad), (0, good)):
         with torch.cuda.stream(streams[stream]):
+            hold_up_the_device()
             x.index_select(0, index)
     assert saferepr.diagnose(surface()).to_dict()["value"] == 8
     assert saferepr.recover(x).tolist() == [1, 2]

@@ -65,6 +65,95 @@ def test_an_abort_in_cpp_is_reported_and_then_goes_on(programs):
     assert done.err.index("saferepr: target 10") < done.err.index("terminate called")
 
 
+def test_an_abort_while_the_error_is_on_its_way_up_is_reported(programs):
+    script = programs.write("""
+        from torch.utils.data import DataLoader, TensorDataset
+        labels = torch.arange(40) % 5
+        labels[37] = -1
+        loader = DataLoader(TensorDataset(torch.randn(40, 8), labels), 4, pin_memory=True)
+        model = nn.Linear(8, 5).cuda()
+        def fit():
+            for step, (x, y) in enumerate(loader):
+                x, y = x.cuda(non_blocking=True), y.cuda(non_blocking=True)
+                loss = F.cross_entropy(model(x), y)  # CULPRIT
+                loss.backward()
+                loss.item()
+        fit()
+    """)
+    done = programs.run(script)
+    assert done.err.count("saferepr: ") == done.err.count("saferepr: target -1") == 1, done.err
+    assert place(programs.diagnosis()["user"]) == marked(script) and "with step = 9" in done.err
+    assert programs.replay()["outcome"] == "reproduced"
+
+
+WORKER = """
+import concurrent.futures, multiprocessing
+def work(*_):
+    saferepr.install()
+    x = torch.tensor([7]).cuda()
+    return x[x]{}
+if __name__ == "__main__":
+    context = multiprocessing.get_context("{}")
+    {}
+"""
+PROCESS = "(worker := context.Process(target=work)).start(); worker.join()"
+WORKERS = {
+    "forked": (".item()", "fork", PROCESS),
+    "forked, and the error never surfaces": (" is None", "fork", PROCESS),
+    "spawned": (".item()", "spawn", PROCESS),
+    "in a pool": (".item()", "fork", "with context.Pool(1) as pool: pool.apply(work)"),
+    "in an executor": (
+        ".item()",
+        "fork",
+        "concurrent.futures.ProcessPoolExecutor(1, context).submit(work).result()",
+    ),
+    "torch's": (
+        ".item()",
+        "fork",
+        "torch.multiprocessing.start_processes(work, start_method='fork')",
+    ),
+}
+
+
+@pytest.mark.parametrize("worker", WORKERS)
+def test_a_worker_of_multiprocessing_reports_once_and_saves(programs, worker):
+    done = programs.python(programs.write(WORKER.format(*WORKERS[worker])))
+    assert done.err.count("saferepr: ") == done.err.count("saferepr: index 7") == 1, done.err
+    assert len(list((programs.folder / "state").iterdir())) == 1
+    if worker in ("forked", "spawned"):
+        assert done.err.index("Traceback") < done.err.index("saferepr: ")
+
+
+SERVER = """
+import os, time
+try:
+    fault().item()
+except RuntimeError:
+    pass
+for _ in range(500):
+    if not os.path.exists("run.fault"):
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 15)", "x.tolist()", ""])
+def test_a_server_that_catches_the_error_and_lives_on_gets_one_report(programs, ending):
+    done = programs.run(script := programs.write(FAULT + SERVER + ending))
+    assert done.err.count("saferepr: ") == done.err.count("saferepr: index 7") == 1, done.err
+    assert place(programs.diagnosis()["user"]) == marked(script)
+    assert ("is further up" in done.err) == (ending == "x.tolist()")
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    ["sys.stderr.close()", "sys.stderr = None", "import os; os.dup2(os.open('/dev/full', 1), 2)"],
+)
+def test_a_standard_error_that_cannot_be_written_costs_only_the_report(programs, trouble):
+    script = programs.write(f"{FAULT}{trouble}\nfault().item()")
+    assert programs.run(script).status == 1
+    assert place(programs.diagnosis()["user"]) == marked(script)
+
+
 def test_an_unrelated_error_gets_no_report(programs):
     done = programs.run(programs.write(FAULT + "raise RuntimeError('CUDA error: not really')"))
     assert done.status == 1 and "saferepr" not in done.err and not programs.fault_file.exists()

@@ -1,12 +1,13 @@
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
 from support.faults import cuda, kill
 
 import saferepr
-from saferepr._hosts.settings import current
+from saferepr._state import session
 
 FAULT = "x = torch.tensor([5]).cuda()\nx[x].item()\n"
 
@@ -24,7 +25,7 @@ FAULT = "x = torch.tensor([5]).cuda()\nx[x].item()\n"
 def test_a_bad_argument_is_named_and_changes_nothing(arguments, cause):
     with pytest.raises(saferepr.SafereprError, match=cause):
         saferepr.install(**arguments)
-    assert current.mode is None
+    assert session.settings.mode is None
 
 
 def test_none_leaves_a_setting_and_a_with_block_restores_it():
@@ -32,8 +33,16 @@ def test_none_leaves_a_setting_and_a_with_block_restores_it():
     saferepr.install("render", budget=5)
     with saferepr.install("guard", save=False):
         saferepr.install()
-        assert (current.mode, current.budget, current.save) == ("guard", 5, False)
-    assert (current.mode, current.budget, current.save) == ("render", 5, None)
+        assert (session.settings.mode, session.settings.budget, session.settings.save) == (
+            "guard",
+            5,
+            False,
+        )
+    assert (session.settings.mode, session.settings.budget, session.settings.save) == (
+        "render",
+        5,
+        None,
+    )
     assert sys.excepthook is hook
 
 
@@ -44,7 +53,7 @@ def test_none_leaves_a_setting_and_a_with_block_restores_it():
 def test_the_environment_sets_the_mode_where_none_is_given(monkeypatch, variable, given, mode):
     monkeypatch.setenv("SAFEREPR", variable)
     saferepr.install(given)
-    assert current.mode == mode
+    assert session.settings.mode == mode
 
 
 @pytest.mark.cuda
@@ -79,18 +88,31 @@ def test_saving_can_be_turned_off(programs):
     assert "saferepr: index 5" in done.err and not (programs.folder / "state").exists()
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("broken", ["time_ns", "note_place", "Call"])
-def test_a_failure_of_saferepr_hides_nothing_from_the_program(programs, monkeypatch, broken):
-    from saferepr._diagnose import finder
-    from saferepr._record import saferepr_ledger
+LEFT_EARLY = """
+x = torch.tensor([{index}]).cuda()
+with saferepr.install():
+    torch.cuda._sleep(10**9)
+    x[x]
+"""
 
-    monkeypatch.delenv("SAFEREPR_DEBUG")
-    monkeypatch.setattr(finder, "diagnose", None)
-    monkeypatch.setattr(saferepr_ledger, broken, None)
-    done = programs.run(programs.write("print(torch.arange(3).cuda()[[2]].item())\n" + FAULT))
-    assert (done.status, done.out) == (1, "2\n")
-    assert "AcceleratorError" in done.err and "TypeError" not in done.err
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("ending", ["x.item()", ""])
+def test_a_with_block_that_is_left_while_the_device_is_busy_still_reports(programs, ending):
+    script = programs.write(LEFT_EARLY.format(index=5) + ending)
+    done = programs.python(script, CUDARIG_BUSY_POLLS="4")
+    assert done.err.count("saferepr: ") == done.err.count("saferepr: index 5") == 1, done.err
+    assert len(list((programs.folder / "state").iterdir())) == 1
+
+
+@pytest.mark.cuda
+def test_once_that_device_has_caught_up_saferepr_is_quite_off():
+    hook, stock = sys.excepthook, torch.Tensor.__repr__
+    exec(LEFT_EARLY.format(index=0), {"torch": torch, "saferepr": saferepr})
+    for thread in threading.enumerate():
+        if thread.name == "saferepr":
+            thread.join(50)
+    assert (sys.excepthook, torch.Tensor.__repr__, threading.active_count()) == (hook, stock, 1)
 
 
 def test_where_watching_is_impossible_one_line_says_so(monkeypatch, capsys):

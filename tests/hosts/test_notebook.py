@@ -1,11 +1,11 @@
 """In a real ipykernel."""
 
-import nbclient
-import nbformat
 import pytest
 from support import ROOT
 
-pytestmark = pytest.mark.cuda
+nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+
+pytestmark = [pytest.mark.cuda, pytest.mark.needs("ipykernel")]
 
 
 def execute(notebook, **options):

@@ -1,5 +1,6 @@
 """With `watch` on, a healthy program cannot tell."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import saferepr
+from saferepr._device.marks import LANES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
 
@@ -64,15 +66,18 @@ def checkpointed(net, ids):
 
 
 def in_threads(net, ids):
-    results = {}
-    threads = [
-        threading.Thread(target=lambda n=n: results.update({n: loss_of(net, ids + n)}))
-        for n in range(3)
-    ]
+    def work(n):
+        start.wait()
+        results[n] = sum(loss_of(net, ids + n).detach() for _ in range(30))
+
+    results, start = {}, threading.Barrier(3)
+    threads = [threading.Thread(target=work, args=[n]) for n in range(3)]
     net.eval()
     for thread in threads:
         thread.start()
+    for thread in threads:
         thread.join()
+    torch.cuda.reset_peak_memory_stats()  # The peak depends on how the threads took turns.
     return [results[n] for n in range(3)]
 
 
@@ -243,6 +248,7 @@ def test_uninstall_is_safe_while_other_threads_run():
     assert sums == {4}
 
 
+@pytest.mark.parametrize("either_pace", ["marks late"], indirect=True)
 def test_host_memory_is_flat_over_100_000_watched_calls():
     saferepr.install()
     table, index = torch.ones(4, 2).cuda(), cuda([1, 2])
@@ -260,13 +266,44 @@ def test_host_memory_is_flat_over_100_000_watched_calls():
     assert later_blocks - blocks < 500 and later_resident - resident < 8 << 20
 
 
-def test_many_short_threads_do_not_use_up_the_marks():
+def test_large_cpu_indices_and_long_texts_do_not_pile_up():
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+    saferepr.install()
+    x, order = torch.zeros(5_000_000, dtype=torch.uint8, device="cuda"), torch.arange(5_000_000)
+    x[order]
+    before = resident()
+    for step in range(12):
+        text = str(step % 10) * (30 << 20)
+        x[order]
+        del text
+        assert resident() - before < 150 << 20
+    order[77] = -(10**7)
+    with contextlib.suppress(RuntimeError):
+        x[order]
+    order.zero_()
+    assert saferepr.diagnose().to_dict()["position"] == [77]
+
+
+def test_more_pairs_of_stream_and_thread_than_there_are_lanes():
+    def work():
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                table[index]
+        all_alive.wait()  # Otherwise a thread would get the number of one that has ended.
+
     saferepr.install()
     table, index = cuda([1, 2]), cuda([0])
-    streams = [torch.cuda.Stream() for _ in range(4)]
-    for n in range(200):
-        with torch.cuda.stream(streams[n % 4]):
-            (thread := threading.Thread(target=lambda: table[index])).start()
-            thread.join()
-    table[index + 2]
+    streams = [torch.cuda.Stream() for _ in range(32)]
+    all_alive = threading.Barrier(LANES // len(set(streams)) + 8)
+    threads = [threading.Thread(target=work) for _ in range(all_alive.parties)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]), contextlib.suppress(RuntimeError):
+        table[index + 2]
     assert saferepr.diagnose().to_dict()["value"] == 2
+    assert saferepr.recover(table).tolist() == [1, 2]

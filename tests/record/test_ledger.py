@@ -1,4 +1,4 @@
-"""The answer is the same whenever a call's notes are taken, by whom, and if they never are."""
+"""The ledger tells where the device stopped, whoever made the calls and whoever asks."""
 
 import threading
 import time

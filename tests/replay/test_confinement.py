@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +32,7 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.needs("safetensors")
 def test_writes_and_deletions_go_to_a_scratch_folder(programs):
     for name in ("log.txt", "best.pt", "old.pt", "moved.txt", "runs/1/events"):
         programs.write("kept", name, header="")
@@ -53,6 +56,49 @@ def test_writes_and_deletions_go_to_a_scratch_folder(programs):
     assert snapshot(programs.folder) == before
     assert replay["start"] == "frame" and len(replay["notes"]) == 1, replay["notes"]
     assert replay["notes"][0].startswith("kept in a scratch folder: changes to log.txt")
+
+
+def test_no_file_changes_through_shared_memory_a_mapping_or_a_descriptor(programs):
+    def state(path):
+        return path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns
+
+    kept = programs.write("precious", "kept.txt", header="")
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as temporary:
+        (shared := Path(temporary.name)).write_bytes(b"precious")
+        attempts = [
+            *(
+                f"torch.from_file('{p}', True, 4, dtype=torch.uint8).add_(1)"
+                for p in (shared, kept)
+            ),
+            f"import ctypes; c = ctypes.CDLL(None); c.write(c.open(b'{shared}', 1), b'x', 1)",
+            f"import multiprocessing.shared_memory as m; m.SharedMemory('{shared.name}').unlink()",
+            "os.fchmod(os.open('kept.txt', os.O_RDONLY), 0o600)",
+            "os.utime(os.open('kept.txt', os.O_RDONLY), (1, 1))",
+            "os.write(os.open('kept.txt', os.O_WRONLY, dir_fd=os.open('.', os.O_RDONLY)), b'x')",
+            "open(f\"/proc/self/fd/{os.open('kept.txt', os.O_RDONLY)}\", 'w').write('x')",
+            "os.write(inherited, b'x')",
+            "open('/dev/stderr', 'w').close()",
+        ]
+        lines = [f"try: {attempt}\n        except Exception: pass" for attempt in attempts]
+        with kept.open("ab") as log:
+            programs.run(program(programs, f"inherited = {log.fileno()}", *lines))
+            before = state(shared), state(kept)
+            command = [sys.executable, "-m", "saferepr", "replay", "--pdb", programs.fault_file]
+            with (errors := programs.write("earlier", "errors.log", header="")).open("ab") as err:
+                pipes = {"stdout": subprocess.PIPE, "stderr": err, "pass_fds": [log.fileno()]}
+                done = subprocess.run(command, input="q\n", text=True, **pipes)
+        assert (state(shared), state(kept)) == before and errors.read_text().startswith("earlier")
+    assert "reproduced, from the frame" in done.stdout
+
+
+def test_the_temporary_folder_may_lie_behind_a_link(programs):
+    (programs.folder / "real").mkdir()
+    (link := programs.folder / "link").symlink_to("real")
+    hidden = "assert os.environ['CUDA_VISIBLE_DEVICES'] == '-1' and not torch.cuda.is_available()"
+    programs.run(program(programs, "import tempfile; tempfile.TemporaryFile().write(b'x')", hidden))
+    done = programs.python("-m", "saferepr", "replay", programs.fault_file, TMPDIR=str(link))
+    assert "reproduced, from the frame" in done.out and "note" not in done.out, done.out + done.err
+    assert list(link.iterdir()) == []
 
 
 def test_processes_and_sockets_are_refused(programs):

@@ -93,8 +93,7 @@ def test_edited_source_is_said_to_differ(programs):
     assert any("passed (edited since the fault: library.py)" in note for note in notes), notes
 
 
-def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
-    script = programs.write("""
+OPAQUE_COMPILER = """
         def opaque(graph, inputs):
             def run(*args):  # it goes around the wrappers, as a generated kernel does
                 index = next(a for a in args if a.dtype == torch.long)
@@ -102,20 +101,65 @@ def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
                 return [torch.library.get_kernel("aten::index_select", "CUDA").call_boxed(
                     torch.DispatchKeySet(torch.DispatchKey.CUDA), table, 0, index)]
             return run
+"""
 
+
+def test_in_compiled_code_the_eager_replay_finds_the_culprit(programs):
+    script = programs.write(
+        OPAQUE_COMPILER
+        + """
         @torch.compile(backend=opaque)
         def look(table, ids):
             return table.index_select(0, ids)  # CULPRIT
 
         def step(table, ids):
+            table[ids * 0]  # Its marks vouch for the inputs.
             return look(table, ids).tolist()
 
         step(torch.ones(4).cuda(), torch.tensor([9]).cuda())
-    """)
+    """
+    )
     assert programs.diagnose(script)["kind"] == "unknown"
     replay = programs.replay()
     assert replay["outcome"] == "reproduced", replay
     assert place(replay["error"]["stack"][-1]) == marked(script)
+
+
+WILD = """
+        storage = torch._C._construct_storage_from_data_pointer(4096, torch.device("cuda", 0), 64)
+        wild = [torch.ones(4).cuda().fill_(2).new_empty(0).set_(storage)] * 40
+        def custom_kernel(x):
+            if x.is_cuda:
+                torch.cuda._sleep(10**9), wild[0].fill_(1)
+        look = torch.compile(lambda table, ids: table.index_select(0, ids), backend=opaque)
+        table, good, bad = torch.ones(4).cuda(), torch.tensor([0]).cuda(), torch.tensor([9]).cuda()
+        look(table, good), table[good]
+        def step(table, good, bad):
+            {}
+            torch.cuda.synchronize()
+        step(table, good, bad)
+"""
+NOT_THE_FAULT = {
+    "a watched call behind it": ("custom_kernel(table); table[bad]", "did not stop at this call"),
+    "compiled code behind a watched call": (
+        "custom_kernel(table)\n            table[good]\n            look(table, bad)",
+        "did not stop at this call",
+    ),
+    "leftovers": (
+        "[bad + 0 for _ in range(9)]; custom_kernel(table); good = good * 1\n"
+        "            look(table, good).tolist()",
+        "comes from unsure inputs",
+    ),
+}
+
+
+@pytest.mark.parametrize("what", NOT_THE_FAULT)
+def test_a_rule_that_is_broken_elsewhere_is_not_an_unknown_fault(programs, what):
+    lines, note = NOT_THE_FAULT[what]
+    script = programs.write(OPAQUE_COMPILER + WILD.format(lines))
+    assert programs.diagnose(script)["kind"] == "unknown"
+    replay = programs.replay()
+    assert replay["outcome"] != "reproduced" and note in str(replay["notes"]), replay
 
 
 def test_a_watched_call_in_a_graph_is_placed_at_the_call_of_the_compiled_function(programs):

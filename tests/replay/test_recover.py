@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support.faults import cuda, kill, surface
+from support.faults import cuda, hold_up_the_device, kill, surface
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -31,6 +31,7 @@ def test_the_model_and_the_optimizer_are_as_they_were_at_the_fault_bit_for_bit(t
     for labels in (good, good, good, bad):
         states = model.state_dict(), optimizer.state_dict()["state"]
         then = tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), states)
+        hold_up_the_device()
         optimizer.zero_grad()
         F.cross_entropy(model(ids), labels).backward()
         optimizer.step()

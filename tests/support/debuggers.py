@@ -2,14 +2,13 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from dap_client import DapClient
 from pydevd_client import PydevdClient
 
-from support import ROOT
-
-FOLDER = ROOT / ".venv" / "debuggers"
+FOLDER = Path(sys.prefix, "debuggers").resolve()
 PATHS = {
     "debugpy": FOLDER / "debugpy-1.8.23",
     "pycharm": FOLDER / "pydevd-pycharm-263.7307.50",

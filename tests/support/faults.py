@@ -1,5 +1,7 @@
 """Faults in the test's own process."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -9,10 +11,10 @@ def cuda(values, **options):
 
 
 def prepare_fault():
-    """A call that queues a fault, and neither uploads nor synchronises."""
+    """A call that queues a fault, behind which the host can go on for a while."""
     table, index = torch.ones(4, 4).cuda(), cuda([1, 9])
     table.index_select(0, index * 0)
-    return lambda: table.index_select(0, index)
+    return lambda: (hold_up_the_device(), table.index_select(0, index))[1]
 
 
 def surface():
@@ -21,8 +23,15 @@ def surface():
     return caught.value
 
 
+def hold_up_the_device():
+    """For a test of work that is queued behind a fault: without this, the error may come first."""
+    torch.cuda._sleep(10**9)
+
+
 def kill():
-    prepare_fault()()
+    table, index = torch.ones(4, 4).cuda(), cuda([1, 9])
+    with contextlib.suppress(RuntimeError):
+        table.index_select(0, index)
     return surface()
 
 
@@ -30,4 +39,4 @@ def prepare_opaque_fault():
     """A call that queues an illegal access from a kernel that no rule covers."""
     storage = torch._C._construct_storage_from_data_pointer(4096, torch.device("cuda", 0), 64)
     wild = torch.ones(4).cuda().fill_(2).new_empty(0).set_(storage)
-    return lambda: wild.fill_(1)
+    return lambda: (hold_up_the_device(), wild.fill_(1))[1]

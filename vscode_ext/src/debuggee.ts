@@ -5,7 +5,7 @@ import * as vscode from "vscode";
 import type { Answers } from "./answers";
 import { BUNDLE } from "./bundle";
 import { type Configuration, loadsPlugin, modeOf } from "./environment";
-import { answerIn, question, silent } from "./expressions";
+import { answerIn, holdingTheProgram, question } from "./expressions";
 import { log } from "./messages";
 import { modeSetting } from "./setting";
 
@@ -16,7 +16,6 @@ interface Message {
   body?: { threadId?: number; category?: string; output?: string };
 }
 
-const MOST_HOLDS = 10;
 const RESUMING = ["continue", "next", "stepIn", "stepOut", "goto"];
 
 const started = new vscode.EventEmitter<Debuggee>();
@@ -59,7 +58,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
 
   onDidSendMessage({ event, body }: Message): void {
     if (event === "initialized" && this.isWatched && !loadsPlugin(this.configuration)) {
-      void this.bringIn();
+      this.bringIn();
     } else if (event === "stopped") {
       this.stoppedThread = body?.threadId;
       this.stops++;
@@ -109,18 +108,11 @@ export class Debuggee implements vscode.DebugAdapterTracker {
     return answerIn(result) as Answers[Request];
   }
 
-  /** Called before the editor has seen `initialized`, so these requests go ahead of its own. */
-  private async bringIn(): Promise<void> {
-    const expression = silent(question(BUNDLE, "start", ...(this.mode ? [this.mode] : [])));
-    let holds = MOST_HOLDS;
+  /** Called before the editor has seen `initialized`, so this request goes ahead of its own. */
+  private bringIn(): void {
+    const start = question(BUNDLE, "start", ...(this.mode ? [this.mode] : []));
     this.session
-      .customRequest("evaluate", { expression, context: "watch" })
-      .then(undefined, (error: unknown) => log(`not loaded in "${this.session.name}"`, error))
-      .then(() => (holds = 0));
-    // debugpy would let the program start in mid-evaluate. But it spends half a second on the stack
-    // trace of no thread, and the editor's requests wait behind that.
-    while (holds-- > 0) {
-      await this.session.customRequest("stackTrace", { threadId: 0 }).then(undefined, () => 0);
-    }
+      .customRequest("evaluate", { expression: holdingTheProgram(start), context: "watch" })
+      .then(undefined, (error: unknown) => log(`not loaded in "${this.session.name}"`, error));
   }
 }

@@ -23,9 +23,14 @@ export function question(bundle: string, request: string, ...rest: Argument[]): 
   return `(${isInstalled} or ${append}, ${ask})[1] if ${sys}.version_info >= (3, 10) else None`;
 }
 
-/** Without a frame, debugpy prints an expression's value to the program's output. */
-export function silent(expression: string): string {
-  return `(${expression}, None)[1]`;
+/**
+ * debugpy would let the program start in mid-evaluate. But it handles each request under one lock,
+ * so while that is held the request that starts the program has to wait.
+ * The result is None, since debugpy prints any other value of a frameless expression.
+ */
+export function holdingTheProgram(expression: string): string {
+  const lock = '__import__("pydevd").get_global_debugger()._main_lock';
+  return `exec(${literal(`with ${lock}: ${expression}`)}, {})`;
 }
 
 export function answerIn(value: string): unknown {

@@ -33,6 +33,8 @@ async function attached(
   });
   let printed = "";
   program.stdout.on("data", (chunk: Buffer) => (printed += chunk.toString()));
+  let complaints = "";
+  program.stderr.on("data", (chunk: Buffer) => (complaints += chunk.toString()));
   try {
     const port = Number(await printedBy(program, /port (\d+) is open/));
     const editor = await open({
@@ -47,6 +49,7 @@ async function attached(
     await editor.startDebugging();
     await play(editor);
     assert.equal(printed, `port ${port} is open\n`);
+    assert.doesNotMatch(complaints, /AttributeError|pydevd/);
   } finally {
     endTree(program);
   }

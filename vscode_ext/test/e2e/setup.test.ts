@@ -44,6 +44,26 @@ scenario("a program without torch is unaffected, and keeps its terminal's path",
   });
 });
 
+for (const console of ["integratedTerminal", "internalConsole"]) {
+  scenario(`with ${console}, only the program's output is shown`, async ({ open }) => {
+    const editor = await open({
+      files: { "train.py": 'import sys\nprint("hello", "saferepr" in sys.modules)\n' },
+      launch: { console },
+      settings: { "terminal.integrated.gpuAcceleration": "off" },
+    });
+    await editor.startDebugging();
+    const inTerminal = console === "integratedTerminal";
+    await eventually(async () => {
+      const lines = await (inTerminal ? editor.terminal() : editor.debugConsole());
+      // A terminal also shows the command that started the program, and a prompt after it.
+      const command = lines.map((line) => line.endsWith("train.py")).lastIndexOf(true);
+      assert.deepEqual(inTerminal ? lines.slice(command + 1, -1) : lines, ["hello True"]);
+    });
+    await editor.screenshot(console);
+    if (inTerminal) assert.deepEqual(await editor.debugConsole(), []);
+  });
+}
+
 scenario("an installed copy wins, and guard mode stops at the culprit", async ({ open }) => {
   const editor = await open({
     files: { "train.py": TRAIN },

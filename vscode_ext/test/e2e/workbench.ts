@@ -194,6 +194,17 @@ export class Workbench {
     });
   }
 
+  /** The lines that are not empty. The terminal must use the DOM renderer, or it has no text. */
+  async terminal(): Promise<string[]> {
+    await this.command("Terminal: Focus on Terminal View");
+    return (await this.texts(".terminal-wrapper.active .xterm-rows > div")).filter(Boolean);
+  }
+
+  async debugConsole(): Promise<string[]> {
+    await this.command("Debug Console: Focus on Debug Console View");
+    return (await this.texts(".repl .monaco-list-row")).filter(Boolean);
+  }
+
   async outputShows(text: RegExp): Promise<void> {
     await eventually(async () => assert.match((await this.texts(".output-view")).join(), text));
   }

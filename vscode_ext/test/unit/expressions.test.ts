@@ -6,7 +6,7 @@ import * as path from "node:path";
 import { after, test } from "node:test";
 
 import type { Status } from "../../src/answers";
-import { answerIn, literal, question, silent } from "../../src/expressions";
+import { answerIn, holdingTheProgram, literal, question } from "../../src/expressions";
 import { BUILT_BUNDLE, VENV_PYTHON } from "../places";
 
 const AWKWARD = [
@@ -69,6 +69,12 @@ test("Python's failure is thrown with its text", () => {
   assert.throws(() => answerIn(answer), /for programs that use torch/);
 });
 
-test("a silent question has no value", () => {
-  assert.equal(printed(`print(${silent(question(BUILT_BUNDLE, "status"))})`), "None");
+test("a question that holds the program has the debugger's lock, and no value", () => {
+  const code = `
+import sys, threading, types
+lock = threading.Lock()
+debugger = types.SimpleNamespace(_main_lock=lock)
+sys.modules["pydevd"] = types.SimpleNamespace(get_global_debugger=lambda: debugger, lock=lock)
+print(${holdingTheProgram('print(__import__("pydevd").lock.locked())')}, lock.locked())`;
+  assert.equal(printed(code), "True\nNone False");
 });

@@ -1,0 +1,14 @@
+"""What differs between the platforms that CUDA runs on."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def may_export_memory() -> bool:
+    """Not on Windows or WSL, where sharing GPU memory with another process is known to zero it.
+
+    See pytorch/pytorch issues 156618, 136200, 84994 and 112340.
+    """
+    return sys.platform != "win32" and not os.path.exists("/dev/dxg")

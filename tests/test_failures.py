@@ -1,0 +1,39 @@
+"""saferepr keeps its own errors from the program, and does not keep quiet about them."""
+
+import pytest
+
+from saferepr._diagnose import finder
+from saferepr._record import ledger
+
+pytestmark = pytest.mark.cuda
+
+PROGRAM = "print(torch.arange(3).cuda()[[2]].item())\nx = torch.tensor([5]).cuda()\nx[x].item()\n"
+
+
+@pytest.fixture(autouse=True)
+def as_for_users(monkeypatch):
+    monkeypatch.delenv("SAFEREPR_DEBUG")
+
+
+def run(programs):
+    done = programs.run(programs.write(PROGRAM))
+    assert (done.status, done.out) == (1, "2\n") and done.err.count("Traceback") == 1
+    assert "AcceleratorError" in done.err
+    return done.err
+
+
+@pytest.mark.parametrize("broken", ["_spans_to_witness", "MarkedCall"])
+def test_the_report_says_which_part_was_off_and_the_doctor_shows_it(programs, monkeypatch, broken):
+    with monkeypatch.context() as patched:
+        patched.setattr(ledger, broken, None)
+        report = run(programs)
+    assert "the culprit is unknown" in report and "unwatched kernel" not in report
+    assert "part of saferepr was off, since watching operators failed: TypeError" in report
+    doctor = programs.saferepr("doctor").out
+    assert doctor.count("watching operators: TypeError: 'NoneType' object is not callable") == 1
+
+
+def test_a_diagnosis_that_fails_says_so(programs, monkeypatch):
+    monkeypatch.setattr(finder, "diagnose", None)
+    assert "saferepr: the device has faulted, but the diagnosis failed" in run(programs)
+    assert "the report: TypeError" in (programs.folder / "state" / "errors.log").read_text()
