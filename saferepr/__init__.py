@@ -48,7 +48,7 @@ def install(
 ) -> AbstractContextManager[None]:
     """Turn saferepr on, before or after importing torch. Also works in a `with`.
 
-    `budget` is the bytes of tensors in a fault file, and `save` whether a fault writes one.
+    `budget` is the bytes of data in a fault file, and `save` whether a fault writes one.
     `None` leaves a setting as it is: at first `watch`, 2 GiB, and on except under a debugger.
     """
     from saferepr._hosts import installation
