@@ -13,6 +13,7 @@ repositories {
 }
 
 dependencies {
+    implementation("com.google.code.gson:gson:2.10")
     intellijPlatform {
         pycharm("2026.1")
         bundledPlugin("PythonCore")

@@ -9,7 +9,7 @@ import sys
 
 from saferepr._errors import BadOperandError, SafereprError
 
-TYPE_CHECKING = False  # importing typing would double the cost of this import
+TYPE_CHECKING = False  # Importing typing would double the cost of this import.
 if TYPE_CHECKING:
     import os
     from contextlib import AbstractContextManager
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from saferepr._diagnose.diagnosis import Diagnosis
-    from saferepr._replay.result import Replay
+    from saferepr._replay.child import Replay
 
     _Target = FrameType | TracebackType | BaseException | None
 del TYPE_CHECKING
@@ -51,30 +51,30 @@ def install(
     `budget` is the bytes of data in a fault file, and `save` whether a fault writes one.
     `None` leaves a setting as it is: at first `watch`, 2 GiB, and on except under a debugger.
     """
-    from saferepr._hosts import installation
+    from saferepr._session import installation
 
     return installation.install(mode, budget, save)
 
 
 def uninstall() -> None:
     """Turn saferepr off. Safe while other threads run."""
-    from saferepr._hosts import installation
+    from saferepr._session import installation
 
     installation.uninstall()
 
 
 def describe(obj: object) -> str:
     """One line for any object, with every tensor in it shown safely. Never raises."""
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.describe(obj)
+    return _api.describe(obj)
 
 
 def source(tensor: torch.Tensor) -> str:
     """Where its values come from: live, rescued, witnessed, unsure, uncomputed or lost."""
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.source(tensor)
+    return _api.source(tensor)
 
 
 def recover(obj: Any, *, strict: bool = True) -> Any:
@@ -83,16 +83,16 @@ def recover(obj: Any, *, strict: bool = True) -> Any:
     Raises SafereprError, naming them, if some tensors are unsure, uncomputed or lost. With
     `strict=False` it gives the unsure ones, and None for the others.
     """
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.recover(obj, strict)
+    return _api.recover(obj, strict)
 
 
 def diagnose(error: BaseException | None = None) -> Diagnosis | None:
     """What went wrong and where, or None if nothing is wrong."""
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.diagnose(error)
+    return _api.diagnose(error)
 
 
 def save(path: str | os.PathLike[str], target: _Target = None) -> Path:
@@ -101,9 +101,9 @@ def save(path: str | os.PathLike[str], target: _Target = None) -> Path:
     `target` is a frame, a traceback or an exception. It defaults to the debugger's selected
     frame, then to the current or last exception, then to the caller.
     """
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.save(path, target, sys._getframe(1))
+    return _api.save(path, target, sys._getframe(1))
 
 
 def replay(target: _Target = None) -> Replay:
@@ -111,14 +111,14 @@ def replay(target: _Target = None) -> Replay:
 
     Waits for the outcome, except under a debugger, where the child stops at the culprit.
     """
-    from saferepr._hosts import api
+    from saferepr import _api
 
-    return api.replay(target, sys._getframe(1))
+    return _api.replay(target, sys._getframe(1))
 
 
 def load_ipython_extension(shell: object) -> None:
     """For `%load_ext saferepr`, which turns on `guard`."""
-    from saferepr._hosts import installation
+    from saferepr._session import installation
 
     installation.install(installation.mode_from_environment() or "guard", None, None)
 

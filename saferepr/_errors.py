@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False  # importing typing would double the cost of `import saferepr`
+TYPE_CHECKING = False  # Importing typing would double the cost of `import saferepr`.
 if TYPE_CHECKING:
     from saferepr._diagnose.diagnosis import Diagnosis
 

@@ -15,18 +15,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType
-from typing import Any
+from typing import TypedDict
 
 from saferepr._interrupts import ours
+from saferepr._state import session
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
-LOADED_AT = time.time()  # a source file that is newer may not be what is running
+LOADED_AT = time.time()  # A source file that is newer may not be what is running.
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _LAUNCHERS = (
     *(os.path.join(_STANDARD_LIBRARY, name) for name in ("bdb.py", "pdb.py")),
-    os.path.join(PACKAGE, "_hosts", "cli.py"),
+    os.path.join(PACKAGE, "_cli", "main.py"),
 )
 _RUNPY = ("<frozen runpy>", os.path.join(_STANDARD_LIBRARY, "runpy.py"))
 _PART_OF_PYDEVD = re.compile(r"_?pydev(d|_|console)")
@@ -36,8 +37,30 @@ _WRITTEN_BY_PYG = re.compile(r"_(propagate|edge_updater)(_\w{8})?\.py$")
 
 _GRAPH = "__compiled_fn"
 
-# Set by the notebook host: the name under which a user knows a cell's file.
-cell_name: Callable[[str], str | None] = lambda file: None  # noqa: E731
+
+class Cells:
+    """The names under which a user knows the files of a notebook's cells."""
+
+    def __init__(self) -> None:
+        self._look_up: Callable[[str], str | None] = lambda file: None
+
+    def learn_from(self, look_up: Callable[[str], str | None]) -> None:
+        self._look_up = look_up
+
+    def name_of(self, file: str) -> str | None:
+        return self._look_up(file)
+
+
+def cell_name(file: str) -> str | None:
+    return session.part(Cells).name_of(file)
+
+
+class Place(TypedDict):
+    """A location as JSON has it."""
+
+    file: str
+    line: int
+    function: str
 
 
 class Owner(Enum):
@@ -45,7 +68,7 @@ class Owner(Enum):
     LIBRARY = auto()
     TORCH = auto()
     SAFEREPR = auto()
-    LAUNCHER = auto()  # nothing outward of it belongs to the program
+    LAUNCHER = auto()  # Nothing outward of it belongs to the program.
 
 
 def _within(file: str, folder: str) -> bool:
@@ -89,7 +112,7 @@ class Location:
     file: str
     line: int
     function: str
-    # Byte offsets of the expression in its line; the end is None if it goes on below.
+    # These are the expression's byte offsets in its line. It has no end if it goes on below.
     columns: tuple[int, int | None] | None = field(default=None, compare=False)
     # A function that Dynamo rewrote is running its graph: the line is only where that begins.
     in_graph: bool = field(default=False, compare=False)
@@ -106,10 +129,10 @@ class Location:
         return cls(code.co_filename, line, code.co_name, columns, _is_in_graph(code, offset))
 
     @classmethod
-    def of(cls, at: dict[str, Any]) -> Location:
+    def of(cls, at: Place) -> Location:
         return cls(at["file"], at["line"], at["function"])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Place:
         file = os.path.abspath(self.file) if os.path.exists(self.file) else self.file
         return {"file": file, "line": self.line, "function": self.function}
 
@@ -151,7 +174,7 @@ def short_path(file: str) -> str:
         return file[installed.end() :]
     try:
         return os.path.relpath(file) if _within(file, os.getcwd()) else file
-    except ours(OSError):  # the working folder is gone
+    except ours(OSError):  # The working folder is gone.
         return file
 
 

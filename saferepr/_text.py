@@ -10,7 +10,7 @@ from saferepr._interrupts import ignoring
 
 MAY_HAVE_CHANGED = "(may have changed since)"
 
-# Control characters but tab and newline, bidirectional overrides, and lone surrogates.
+# These are control characters but tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -8,22 +8,32 @@ import re
 import warnings
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypedDict, cast
 
 import torch
 
 _C: Any = torch._C
 
+# One overload of an operator, such as aten.gather.default.
+Overload: TypeAlias = torch._ops.OpOverload
+
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
+def _needs_cuda(index: int) -> NoReturn:
+    raise RuntimeError("this is not a CUDA build of torch")
+
 
 NoTorchFunction = _C.DisableTorchFunction
 NoTorchDispatch = _C._DisableTorchDispatch
 NoFuncTorch = _C._DisableFuncTorch
 backward_task: Callable[[], int] = _C._current_graph_task_id
-raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+raw_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream", _needs_cuda)
 memory_stats: Any = getattr(_C, "_cuda_memoryStats", None)
-# data_ptr() would copy a copy-on-write tensor.
-address_of: Any = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+# Plain `data_ptr` would copy a copy-on-write tensor.
+address_of: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+)
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD = "_engine_run_backward"
@@ -50,7 +60,7 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
 
 
 @functools.cache
-def _accepts(function: Callable[..., Any], parameter: str) -> bool:
+def _accepts(function: Callable[..., object], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
@@ -80,47 +90,49 @@ def history(index: int) -> list[HistoryEntry]:
     return list(torch.cuda.memory._snapshot()["device_traces"][index])
 
 
-def keys_of_the_cpu() -> Any:
-    return _C.DispatchKeySet(_C.DispatchKey.CPU)
+def keys_of_the_cpu() -> torch._C.DispatchKeySet:
+    return torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class Route(NamedTuple):
     """Where a wrapper sends a call on, and whether all its tensors are plain ones on the CPU."""
 
-    keys_below: Any
+    keys_below: torch._C.DispatchKeySet
     is_cpu_only: bool
 
 
-def route_of(keys: Any) -> Route:
+def route_of(keys: torch._C.DispatchKeySet) -> Route:
     below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
     return Route(below, below.raw_repr() == keys_of_the_cpu().raw_repr())
 
 
-def schema_of(overload: Any) -> Any:
+def schema_of(overload: Overload) -> torch.FunctionSchema:
     return overload._schema
 
 
-def redispatcher(overload: Any) -> Any:
+def redispatcher(overload: Overload) -> Callable[..., object]:
     return overload._handle.redispatch_boxed
 
 
-def wrap_cuda_kernel(library: Any, overload: Any, wrap: Callable[[Any], Any]) -> None:
+def wrap_cuda_kernel(
+    library: torch.library.Library, overload: Overload, wrap: Callable[[Any], Any]
+) -> None:
     """Only for an operator that never waits: the kernel is called with the GIL held."""
     if has_kernel(overload, "CUDA"):
         kernel: Any = torch.library.get_kernel(overload, "CUDA")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a kernel is overridden
+            warnings.simplefilter("ignore")  # Torch warns that a kernel is overridden.
             library.impl(overload, wrap(kernel.call_boxed), "CUDA", with_keyset=True)
 
 
-def has_kernel(overload: Any, key: str) -> bool:
+def has_kernel(overload: Overload, key: str) -> bool:
     name = overload.name()
     return bool(
         _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., object]) -> None:
     """Dynamo would otherwise compile Python kernels, and all that they call."""
     frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
     if frames and hasattr(frames, "set_code_exec_strategy") and isinstance(function, FunctionType):
@@ -158,12 +170,11 @@ def storage_at(address: int, device: torch.device, size: int) -> Any:
     return _C._construct_storage_from_data_pointer(address, device, size)
 
 
-def untyped(storage: Any) -> torch.UntypedStorage:
-    found: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
-    return found
+def untyped(storage: object) -> torch.UntypedStorage:
+    return cast(torch.UntypedStorage, getattr(storage, "_untyped_storage", storage))
 
 
-def members_of(module: torch.nn.Module) -> dict[str, Any]:
+def members_of(module: torch.nn.Module) -> dict[str, object]:
     """A module's own parameters, buffers and children, read without running its code."""
     state = vars(module)
     return {
@@ -175,10 +186,10 @@ def without_wrappers(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside torch.compile, DataParallel and DistributedDataParallel."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     inner = members_of(module).get("module" if isinstance(module, parallel) else "_orig_mod")
-    return module if inner is None else without_wrappers(inner)
+    return without_wrappers(inner) if isinstance(inner, torch.nn.Module) else module
 
 
-def uncompiled(function: Any) -> Any:
+def uncompiled(function: object) -> object:
     while inner := vars(function).get("_torchdynamo_orig_callable"):
         function = inner
         if not isinstance(function, FunctionType):

@@ -66,7 +66,10 @@ def test_the_answer_does_not_depend_on_when_marks_land_or_errors_surface(program
     check(programs.diagnose(case, **dict([switch.split("=")])), case)
 
 
-def test_the_report_lies_under_the_untouched_traceback(programs):
+@pytest.mark.rig
+def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
+    # Otherwise the error could surface at another line in each of the two runs.
+    monkeypatch.delenv("CUDARIG_SURFACE_AFTER", raising=False)
     case = CASES / "small_embedding.py"
     stock, watched = programs.python(case), programs.python("-m", "saferepr", "run", case)
     traceback, report = watched.err.split("\nsaferepr: ")

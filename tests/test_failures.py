@@ -3,7 +3,7 @@
 import pytest
 
 from saferepr._diagnose import finder
-from saferepr._record import ledger
+from saferepr._recorder import ledger
 
 pytestmark = pytest.mark.cuda
 

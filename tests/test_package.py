@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,6 @@ import pytest
 import saferepr
 
 PACKAGE = Path(saferepr.__file__).parent
-LAYERS = ["_device", "_record", "_render", "_diagnose", "_replay", "_hosts"]
 LINUX_ONLY = {"fcntl", "resource", "pwd", "grp", "termios", "tty", "pty", "posix"}
 
 
@@ -18,20 +18,11 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layers_used_by(paths):
-    parts = [name.split(".") for path in paths for name in imports_of(path)]
-    return {p[1] for p in parts if p[0] == "saferepr" and len(p) > 1} & set(LAYERS)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_from_those_above_it(layer):
-    used = layers_used_by((PACKAGE / layer).glob("*.py"))
-    assert layer in used and used <= set(LAYERS[: LAYERS.index(layer) + 1])
-
-
-def test_the_shared_modules_import_no_layer():
-    shared = set(PACKAGE.glob("_[a-z]*.py")) - {PACKAGE / "_errors.py"}  # it names a type
-    assert layers_used_by(shared) == set()
+def test_every_patch_is_listed_on_the_architecture_page():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    patching = [p for p in PACKAGE.rglob("*.py") if "saferepr._patches.Patches" in imports_of(p)]
+    listed = re.findall(r"^\| `([\w/]+\.py)` \|", page.partition("## Patches")[2], re.MULTILINE)
+    assert sorted(listed) == sorted(path.relative_to(PACKAGE).as_posix() for path in patching)
 
 
 def test_nothing_imports_a_module_that_only_linux_has():

@@ -52,7 +52,9 @@ def uses(plugin, stubs):
             members |= {(base.name, member) for member in shared if not member.startswith("<")}
 
     def foreign(name):
-        return name not in plugin and not name.startswith(("java.", "javax.", '"['))
+        return name not in plugin and not name.startswith(
+            ("java.", "javax.", "com.google.gson.", '"[')
+        )
 
     return set(filter(foreign, types)), {pair for pair in members if foreign(pair[0])}
 

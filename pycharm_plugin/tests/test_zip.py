@@ -54,7 +54,7 @@ def test_a_manifest_that_is_out_of_step_is_caught(classes, old, new, finding):
 def test_no_stub_is_shipped(plugin, classes):
     assert {name.rpartition(".")[0] for name in classes[0]} == {"saferepr.pycharm"}
     java = [path for path in plugin.rglob("*") if path.suffix in (".jar", ".class", ".java")]
-    assert java == [plugin / "lib" / "saferepr.jar"]
+    assert sorted(java) == [plugin / "lib" / "gson.jar", plugin / "lib" / "saferepr.jar"]
 
 
 def test_plugin_xml_names_what_exists(jar, classes):

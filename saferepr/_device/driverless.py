@@ -28,7 +28,7 @@ class DriverlessDevice:
                     return Health.HEALTHY
             except ours(RuntimeError) as error:
                 failures += 1
-                if failures == 2:  # only a sticky error comes again
+                if failures == 2:  # Only a sticky error comes again.
                     self.error = str(error).partition("\n")[0]
                 continue
             if time.monotonic() >= deadline:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from saferepr import _torch
 from saferepr._contain import contained
-from saferepr._diagnose.diagnosis import Diagnosis, Row, headline_of, json_number, quoted
+from saferepr._diagnose.diagnosis import Diagnosis, Facts, Row, headline_of, json_number, quoted
 from saferepr._diagnose.hints import Case, hint_for
 from saferepr._diagnose.names import named_at, tensors_in
 from saferepr._diagnose.source_code import loop_variables
 from saferepr._errors import BadOperandError
+from saferepr._evidence.culprit import Culprit
+from saferepr._evidence.recall import ModuleCall, Scope, module_calls_of, plain, scopes_of
 from saferepr._places import Location, users_location
-from saferepr._record.call import Call
-from saferepr._record.evidence import Culprit
-from saferepr._record.notes import Container
-from saferepr._record.recall import ModuleCall, Scope, module_calls_of, plain, scopes_of
-from saferepr._record.requirements import Breach
-from saferepr._record.stack import STEP_NAMES
-from saferepr._record.views import View, plain_torch
+from saferepr._recorder.call import Call
+from saferepr._recorder.notes import Container
+from saferepr._recorder.stack import STEP_NAMES
+from saferepr._recorder.views import View, plain_torch
 from saferepr._render.describe import describe
 from saferepr._render.line import dtype_name
+from saferepr._rules.requirements import Breach
 from saferepr._text import counted
 
 _MOST_CALLERS = 5
@@ -53,38 +52,40 @@ def diagnose_culprit(
     with contained("the report's variables"):
         then = [] if prevented else _batch(scopes, modules, user)
     is_table = bool(modules) and isinstance(modules[-1].module, _TABLES)
-    rows = [("operand", _operand_text(breach)), *then]
+    rows = [Row("operand", _operand_text(breach)), *then]
     if title and not is_table:
-        rows.insert(0, ("module", title))
+        rows.insert(0, Row("module", title))
     if call.backward:
-        rows.append(("note", "this happened in backward: was a saved index changed after forward?"))
+        rows.append(
+            Row("note", "this happened in backward: was a saved index changed after forward?")
+        )
     if culprit.in_graph:
         rows.append(
-            ("note", "it ran inside compiled code; a replay runs that eagerly, line by line")
+            Row("note", "it ran inside compiled code; a replay runs that eagerly, line by line")
         )
     if prevented:
-        rows.append(("note", "the operator was not launched, so the device still works"))
+        rows.append(Row("note", "the operator was not launched, so the device still works"))
     elif surfaced and surfaced != user:
         rows.append(
-            ("note", f"the error surfaced later, at {surfaced.short}; that line is not at fault")
+            Row("note", f"the error surfaced later, at {surfaced.short}; that line is not at fault")
         )
-    rows += [("help", hint)] if hint else []
+    rows += [Row("help", hint)] if hint else []
     allowed = breach.allowed
-    facts = {
-        "kind": "bad-operand",
-        "device": str(call.device.name),
-        "operator": operator,
-        "stack": stack,
-        "user": user,
-        "surfaced": user if prevented else surfaced,
-        "module": module,
-        "operand": breach.requirement.operand,
-        "value": json_number(breach.value),
-        "position": breach.position,
-        "count": breach.count,
-        "allowed": allowed and {"min": allowed.min, "max": allowed.max, "also": allowed.also},
-        "hint": hint,
-    }
+    facts = Facts(
+        kind="bad-operand",
+        device=str(call.device.name),
+        operator=operator,
+        stack=stack,
+        user=user,
+        surfaced=user if prevented else surfaced,
+        module=module,
+        operand=breach.requirement.operand,
+        value=json_number(breach.value),
+        position=breach.position,
+        count=breach.count,
+        allowed={"min": allowed.min, "max": allowed.max, "also": allowed.also} if allowed else None,
+        hint=hint,
+    )
     headline = breach.headline(title if title and is_table else operator)
     return Diagnosis(headline, facts, _excerpt(scopes, user), rows, culprit)
 
@@ -101,7 +102,7 @@ def _module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:
     return path, f"{type(outer).__name__}.{path}"
 
 
-def _surroundings(scopes: list[Scope], modules: list[ModuleCall]) -> Iterator[tuple[str, Any]]:
+def _surroundings(scopes: list[Scope], modules: list[ModuleCall]) -> Iterator[tuple[str, object]]:
     """The modules that the culprit's frames can see."""
     for scope in reversed(scopes):
         namespace = scope.globals or {}
@@ -152,9 +153,9 @@ def _batch(scopes: list[Scope], modules: list[ModuleCall], user: Location | None
     if not views and modules:
         given = plain(modules[0].kwargs) if type(modules[0].kwargs) is Container else {}
         views = _views_in({"args": modules[0].args, **given})
-    return [("then", f"{name} = {describe(view)}") for name, view in views[:_MOST_TENSORS]]
+    return [Row("then", f"{name} = {describe(view)}") for name, view in views[:_MOST_TENSORS]]
 
 
-def _views_in(named: dict[str, Any]) -> list[tuple[str, View]]:
+def _views_in(named: dict[str, object]) -> list[tuple[str, View]]:
     roots = [(name, value) for name, value in named.items() if type(value) in (View, Container)]
     return [(n, v) for n, v in tensors_in(roots) if type(v) is View and v.device.type != "cpu"]

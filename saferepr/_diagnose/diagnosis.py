@@ -7,19 +7,73 @@ import html
 import math
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict, cast
 
 from saferepr._contain import Failures
-from saferepr._places import Location
+from saferepr._places import Location, Place
 from saferepr._state import session
 from saferepr._text import printable
 
-KEYS = (
-    *("kind", "device", "operator", "stack", "user", "surfaced", "module", "operand"),
-    *("value", "position", "count", "allowed", "after", "before", "hint"),
-)
+if TYPE_CHECKING:
+    from saferepr._evidence.culprit import Culprit
 
-Row = tuple[str, str]
+Kind = Literal["bad-operand", "device-mismatch", "unknown"]
+
+
+class Row(NamedTuple):
+    label: str
+    text: str
+
+
+class PrettyPrinter(Protocol):
+    """IPython's."""
+
+    def text(self, text: str) -> None: ...
+
+
+class AllowedDict(TypedDict):
+    min: float | None
+    max: float | None
+    also: int | None
+
+
+class DiagnosisDict(TypedDict):
+    kind: Kind
+    device: str | None
+    operator: str | None
+    stack: list[Place]
+    user: Place | None
+    surfaced: Place | None
+    module: str | None
+    operand: str | None
+    value: float | str | None
+    position: list[int] | None
+    count: int | None
+    allowed: AllowedDict | None
+    after: Place | None
+    before: Place | None
+    hint: str | None
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The reference describes each, under the same name. What is unknown is None."""
+
+    kind: Kind
+    device: str | None
+    operator: str | None = None
+    stack: list[Location] = field(default_factory=list)
+    user: Location | None = None
+    surfaced: Location | None = None
+    module: str | None = None
+    operand: str | None = None
+    value: float | str | None = None
+    position: list[int] | None = None
+    count: int | None = None
+    allowed: AllowedDict | None = None
+    after: Location | None = None
+    before: Location | None = None
+    hint: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -27,18 +81,20 @@ class Diagnosis:
     """What went wrong, where, and on what evidence. `str()` is the report."""
 
     _headline: str
-    _facts: dict[str, Any]
+    _facts: Facts
     _excerpt: list[str] = field(default_factory=list)
     _rows: list[Row] = field(default_factory=list)
-    # The noted call, for a replay. It stays behind when a diagnosis is pickled.
-    _culprit: Any = None
+    # A replay needs the noted call. It stays behind when a diagnosis is pickled.
+    _culprit: Culprit | None = None
 
     def __post_init__(self) -> None:
         for part, error in list(session.part(Failures).by_part.items()):
-            self._rows.append(("note", f"part of saferepr was off, since {part} failed: {error}"))
+            self._rows.append(
+                Row("note", f"part of saferepr was off, since {part} failed: {error}")
+            )
 
-    def to_dict(self) -> dict[str, Any]:
-        return {key: _plain(self._facts.get(key)) for key in KEYS}
+    def to_dict(self) -> DiagnosisDict:
+        return cast(DiagnosisDict, {key: _as_json(fact) for key, fact in vars(self._facts).items()})
 
     def __str__(self) -> str:
         return report_of(self)
@@ -46,21 +102,28 @@ class Diagnosis:
     def __repr__(self) -> str:
         return f"<Diagnosis: {printable(self._headline)}>"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: PrettyPrinter, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_culprit": None}
+
+
+# These are functions, so that the class has no more public names than the reference lists.
 
 
 def headline_of(diagnosis: Diagnosis) -> str:
     return printable(diagnosis._headline)
 
 
-def culprit_of(diagnosis: Diagnosis | None) -> Any:
+def facts_of(diagnosis: Diagnosis) -> Facts:
+    return diagnosis._facts
+
+
+def culprit_of(diagnosis: Diagnosis | None) -> Culprit | None:
     return diagnosis._culprit if diagnosis else None
 
 
@@ -83,10 +146,10 @@ def json_number(number: float) -> float | str:
     return number if exact else str(number)
 
 
-def _plain(fact: Any) -> Any:
+def _as_json(fact: object) -> object:
     if isinstance(fact, Location):
         return fact.to_dict()
-    return [_plain(item) for item in fact] if isinstance(fact, list) else copy.copy(fact)
+    return [_as_json(item) for item in fact] if isinstance(fact, list) else copy.copy(fact)
 
 
 def quoted(location: Location, underline: bool = True) -> list[str]:

@@ -9,9 +9,9 @@ from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
 from saferepr._diagnose.mismatch import diagnose_mismatch
 from saferepr._diagnose.target import device_error, guard_error, mismatch_error, raised_at
 from saferepr._diagnose.unknown import diagnose_unknown
+from saferepr._evidence.culprit import Evidence, gather
 from saferepr._places import Location
-from saferepr._record.evidence import Evidence, gather
-from saferepr._record.views import plain_torch
+from saferepr._recorder.views import plain_torch
 from saferepr._state import session
 
 _BUSY_SECONDS = 2.0

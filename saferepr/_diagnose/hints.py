@@ -6,13 +6,12 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from saferepr._diagnose.names import tensors_in
-from saferepr._record import sources
-from saferepr._record.requirements import Breach, RowSums
+from saferepr._evidence import sources
+from saferepr._rules.requirements import Breach, RowSums
 
 _WEIGHTS_READ = 1 << 30
 _NAN_AS_INTEGER = (-(2**63), -(2**31))
@@ -24,15 +23,13 @@ class Case:
     operator: str
     breach: Breach
     module: str | None
-    surroundings: Iterable[tuple[str, Any]]  # named objects that may hold weights
+    surroundings: Iterable[tuple[str, object]]  # These named objects may hold weights.
 
     @property
     def size(self) -> int | None:
         """Of what is indexed, if the operand is an index."""
         allowed = self.breach.allowed
-        is_index = (
-            isinstance(self.breach.value, int) and "out of range" in self.breach.requirement.wording
-        )
+        is_index = self.breach.requirement.is_index
         return int(allowed.max) + 1 if is_index and allowed and allowed.max is not None else None
 
 
@@ -50,7 +47,7 @@ def _not_finite(case: Case) -> str | None:
     return f"the {what} was made before this operator; a replay looks for the line that made it"
 
 
-def _non_finite_weight(surroundings: Iterable[tuple[str, Any]]) -> str | None:
+def _non_finite_weight(surroundings: Iterable[tuple[str, object]]) -> str | None:
     read = 0
     for name, tensor in tensors_in(surroundings):
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():

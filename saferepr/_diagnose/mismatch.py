@@ -5,21 +5,20 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
-from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
+from saferepr._diagnose.diagnosis import Diagnosis, Facts, Row, quoted
 from saferepr._diagnose.names import named_at, tensors_in
 from saferepr._diagnose.target import Position, message_of, of_traceback
 from saferepr._places import Owner, users_location
-from saferepr._record.views import plain_torch
+from saferepr._recorder.views import plain_torch
 from saferepr._text import listed, one_line
 
 _MOST_TENSORS = 2000
 
 
-def _placed(roots: Iterable[tuple[str, Any]]) -> dict[str, torch.Tensor]:
+def _placed(roots: Iterable[tuple[str, object]]) -> dict[str, torch.Tensor]:
     """Without CPU scalars, which may meet any device."""
     found = itertools.islice(tensors_in(roots), _MOST_TENSORS)
     return {
@@ -58,7 +57,7 @@ def diagnose_mismatch(error: BaseException) -> Diagnosis | None:
         for name, tensor in _operands(target.positions, position).items():
             sides[tensor.device].append(name)
         census = Counter(tensor.device for tensor in _placed(position.variables.items()).values())
-    rows: list[Row] = [(str(device), listed(names)) for device, names in sides.items()]
+    rows: list[Row] = [Row(str(device), listed(names)) for device, names in sides.items()]
     headline, misplaced, hint = "tensors on different devices meet in one operator", None, None
     home = max(sides, key=lambda device: (device.type != "cpu", census[device]), default=None)
     if len(sides) > 1 and home:
@@ -68,18 +67,21 @@ def diagnose_mismatch(error: BaseException) -> Diagnosis | None:
         hint = (
             f"probably misplaced: {listed(sides[stray], 3)}; create it on {home}, or move it there"
         )
-        rows.append(("help", hint))
+        rows.append(Row("help", hint))
     else:
         rows.append(
-            ("note", f"not both sides have a name here; torch said: {one_line(message_of(error))}")
+            Row(
+                "note",
+                f"not both sides have a name here; torch said: {one_line(message_of(error))}",
+            )
         )
-    facts = {
-        "kind": "device-mismatch",
-        "device": str(home) if home and home.type != "cpu" else None,
-        "stack": target.stack,
-        "user": user,
-        "surfaced": user,
-        "operand": misplaced,
-        "hint": hint,
-    }
+    facts = Facts(
+        kind="device-mismatch",
+        device=str(home) if home and home.type != "cpu" else None,
+        stack=target.stack,
+        user=user,
+        surfaced=user,
+        operand=misplaced,
+        hint=hint,
+    )
     return Diagnosis(headline, facts, [str(user), *quoted(user)], rows)

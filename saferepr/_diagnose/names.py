@@ -7,7 +7,7 @@ import itertools
 import types
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,14 +15,14 @@ from saferepr import _torch
 from saferepr._diagnose.source_code import expression_at, paths_in
 from saferepr._interrupts import ours
 from saferepr._places import Location, Owner, owner_of
-from saferepr._record.notes import Container
-from saferepr._record.views import View
+from saferepr._recorder.notes import Container
+from saferepr._recorder.views import View
 
 _MOST_OBJECTS = 200_000
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, type(None))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     try:
         found = dict(object.__getattribute__(value, "__dict__"))
     except ours(AttributeError):
@@ -37,7 +37,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def members(value: Any) -> Iterator[tuple[str, Any]]:
+def members(value: Any) -> Iterator[tuple[str, object]]:
     """What `value` holds, each with the suffix that reaches it, such as `.weight` or `['ids']`."""
     cls = type(value)
     if cls is Container:
@@ -64,7 +64,7 @@ def members(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", item) for name, item in _attributes(value).items())
 
 
-def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     """A function's closure and the globals that it names go by their own names."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -78,23 +78,23 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         )
 
 
-def tensors_in(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def tensors_in(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, torch.Tensor | View]]:
     """Each tensor or View under the named roots, once, by its shortest path."""
-    pending, seen = deque(roots), dict[int, Any]()
+    pending, seen = deque(roots), dict[int, object]()
     while pending and len(seen) < _MOST_OBJECTS:
         path, value = pending.popleft()
         if issubclass(type(value), _LEAVES) or id(value) in seen:
             continue
-        seen[id(value)] = value  # kept, so that its id is not reused
+        seen[id(value)] = value  # It is kept, so that its id is not reused.
         if issubclass(type(value), (torch.Tensor, View)):
-            yield path, value
+            yield path, cast("torch.Tensor | View", value)
         elif type(value) is types.FunctionType:
             pending.extend(_captured(value))
         else:
             pending.extend((path + suffix, member) for suffix, member in members(value))
 
 
-def _follow(path: ast.expr, variables: Mapping[str, Any]) -> tuple[str, Any, bool]:
+def _follow(path: ast.expr, variables: Mapping[str, object]) -> tuple[str, object, bool]:
     """The longest prefix of `path` that is plain data, its value, and whether that is all of it."""
     if isinstance(path, ast.Name):
         return path.id, variables.get(path.id), True
@@ -108,7 +108,7 @@ def _follow(path: ast.expr, variables: Mapping[str, Any]) -> tuple[str, Any, boo
     return text, value, False
 
 
-def named_at(location: Location, variables: Mapping[str, Any]) -> dict[str, Any]:
+def named_at(location: Location, variables: Mapping[str, object]) -> dict[str, object]:
     """The values that the expression at `location` names."""
     followed = (_follow(path, variables) for path in paths_in(expression_at(location)))
     return {text: value for text, value, _ in followed if not issubclass(type(value), _LEAVES)}

@@ -19,7 +19,7 @@ _TRAINING = re.compile(r"\.backward\(|\.step\(|[lL]oader|\bnext\(|\bepoch")
 def parse(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user has seen them, when Python compiled it
+            warnings.simplefilter("ignore")  # The user saw its warnings when Python compiled it.
             return ast.parse(source)
     except ours(SyntaxError, ValueError, RecursionError):
         return None

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType, TracebackType
-from typing import Any
 
 from saferepr._errors import BadOperandError, SafereprError
 from saferepr._places import Location, Owner, owner_of, users_location
@@ -36,7 +35,7 @@ class Position:
         return owner_of(self.frame.f_code.co_filename)
 
     @property
-    def variables(self) -> dict[str, Any]:
+    def variables(self) -> dict[str, object]:
         # The debugger's own entries, and ours, have names that no program could use.
         return {
             name: value
@@ -47,9 +46,9 @@ class Position:
 
 @dataclass(frozen=True)
 class Target:
-    positions: list[Position]  # outermost first, down to the selected frame
+    positions: list[Position]  # They run from the outermost frame down to the selected one.
     error: BaseException | None = None
-    asking: bool = False  # the selected statement is itself the call to saferepr
+    asking: bool = False  # The selected statement is itself the call to saferepr.
 
     @property
     def stack(self) -> list[Location]:

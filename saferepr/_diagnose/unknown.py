@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from saferepr._contain import Failures
 from saferepr._device.devices import Devices
-from saferepr._diagnose.diagnosis import Diagnosis, Row, quoted
+from saferepr._diagnose.diagnosis import Diagnosis, Facts, Row, quoted
+from saferepr._evidence.culprit import Evidence
+from saferepr._evidence.recall import scopes_of
 from saferepr._places import Location, users_location
-from saferepr._record.evidence import Evidence
-from saferepr._record.ledger import MarkedCall
-from saferepr._record.recall import scopes_of
-from saferepr._record.saferepr_wrappers import WATCHING, Watch
+from saferepr._recorder.active import recorder
+from saferepr._recorder.interface import WATCHING, MarkedCall
 from saferepr._state import session
 
 _GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
@@ -38,30 +38,36 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
         inside = f"the device stopped inside {marked.call.operator.rule.name}"
         if reason := evidence.unreadable.get(marked):
             rows += [
-                ("note", f"{inside}, whose operand could not be read: {reason}"),
-                ("help", _GUARD),
+                Row("note", f"{inside}, whose operand could not be read: {reason}"),
+                Row("help", _GUARD),
             ]
         else:
-            rows.append(("note", f"{inside}, but its operands keep its rule"))
-    saw_everything = session.part(Watch).is_on and session.part(Devices).watched_from_the_start
+            rows.append(Row("note", f"{inside}, but its operands keep its rule"))
+    saw_everything = recorder().is_on and session.part(Devices).watched_from_the_start
     if not (saw_everything or progress.left or progress.entered):
-        rows.append(("note", "saferepr was not watching from the start, and has no mark before it"))
-        rows.append(("help", "call saferepr.install() at the start, or use `saferepr run`"))
+        rows.append(
+            Row("note", "saferepr was not watching from the start, and has no mark before it")
+        )
+        rows.append(Row("help", "call saferepr.install() at the start, or use `saferepr run`"))
     elif device.marks_failure:
-        rows += [("note", f"marks do not work here: {device.marks_failure}"), ("help", _GUARD)]
+        rows += [
+            Row("note", f"marks do not work here: {device.marks_failure}"),
+            Row("help", _GUARD),
+        ]
     elif not (evidence.unreadable or WATCHING in session.part(Failures).by_part):
         if not progress.entered:
             rows.append(
-                ("note", "it happened in compiled code, a CUDA graph or another unwatched kernel")
+                Row(
+                    "note", "it happened in compiled code, a CUDA graph or another unwatched kernel"
+                )
             )
-        rows.append(("help", _NEXT))
-    facts: dict[str, object] = {
-        "kind": "unknown",
-        "device": str(device.name),
-        "stack": [],
-        "surfaced": surfaced,
-        "after": after,
-        "before": before,
-    }
+        rows.append(Row("help", _NEXT))
+    facts = Facts(
+        kind="unknown",
+        device=str(device.name),
+        surfaced=surfaced,
+        after=after,
+        before=before,
+    )
     headline = f"{device.name} faulted ({device.error}), and the culprit is unknown"
     return Diagnosis(headline, facts, excerpt, rows)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
 from saferepr._diagnose.target import Target
+from saferepr._evidence.recall import module_calls_of, scopes_of
 from saferepr._places import Location, Owner
-from saferepr._record.recall import module_calls_of, scopes_of
 
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 
@@ -17,11 +17,11 @@ _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType,
 @dataclass(frozen=True)
 class Variables:
     location: Location
-    when: str  # "culprit" or "now"
-    values: dict[str, Any]
+    when: Literal["culprit", "now"]
+    values: dict[str, object]
 
 
-def _data(variables: dict[str, Any]) -> dict[str, Any]:
+def _data(variables: dict[str, object]) -> dict[str, object]:
     return {n: v for n, v in variables.items() if not issubclass(type(v), _DEFINITIONS)}
 
 

@@ -1,1 +1,1 @@
-"""One thin adapter for each place that saferepr runs in."""
+"""The names that editor plugins call in whichever copy of saferepr is installed."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from saferepr._device.interface import Health
-from saferepr._record import sources
-from saferepr._record.views import View, plain_torch
+from saferepr._evidence import sources
+from saferepr._recorder.views import View, plain_torch
 from saferepr._render.line import number_text
 from saferepr._text import size_text
 

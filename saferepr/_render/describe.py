@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from saferepr._evidence.recall import GONE, may_have_changed
 from saferepr._interrupts import ours
-from saferepr._record.notes import UNKNOWN, Container
-from saferepr._record.recall import GONE, may_have_changed
-from saferepr._record.views import View
+from saferepr._recorder.notes import UNKNOWN, Container
+from saferepr._recorder.views import View
 from saferepr._render.line import view_line
-from saferepr._render.saferepr_reprs import line_of, with_one_line_reprs
+from saferepr._render.reprs import line_of, with_one_line_reprs
 from saferepr._text import MAY_HAVE_CHANGED, one_line
 
 _MOST_ITEMS = 10

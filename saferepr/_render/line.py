@@ -11,10 +11,10 @@ import torch
 
 from saferepr import _torch
 from saferepr._device.interface import Health, UnreadableError
+from saferepr._evidence import sources
+from saferepr._evidence.sources import Access
 from saferepr._interrupts import ours
-from saferepr._record import sources
-from saferepr._record.sources import Access
-from saferepr._record.views import View, plain_torch
+from saferepr._recorder.views import View, plain_torch
 from saferepr._state import session
 from saferepr._text import counted
 
@@ -73,7 +73,7 @@ def storage_line(storage: Any) -> str:
 def _autograd(tensor: torch.Tensor) -> list[str]:
     try:
         grad_fn = tensor.grad_fn
-    except ours(RuntimeError):  # a view whose base was changed under no_grad
+    except ours(RuntimeError):  # It is a view whose base was changed under no_grad.
         return ["grad_fn=<invalid>"]
     if grad_fn is not None:
         return [f"grad_fn={type(grad_fn).__name__}"]
@@ -138,7 +138,7 @@ def _first_values(view: View, access: Access) -> str:
     try:
         span = view.with_flags(span)
         numbers = [span[offset].item() for offset in offsets]
-    except ours(RuntimeError):  # a dtype that packs bits
+    except ours(RuntimeError):  # Its dtype packs bits.
         return "<packed bits>"
     return _list_text(numbers, view.elements, len(view.shape))
 

@@ -1,1 +1,1 @@
-"""Choose a start, write the fault file, run it in a child process."""
+"""Running a fault file on the CPU."""

@@ -10,34 +10,46 @@ import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from saferepr._diagnose.names import tensors_in
-from saferepr._record.table import operators
-from saferepr._replay import frame_code, placeholder
-from saferepr._replay.copying import TensorUnpickler
-from saferepr._replay.fault_file import FaultFile
-from saferepr._replay.loading import Tensors, dtype_named
-from saferepr._replay.outline import Outline, outline_of
+from saferepr._faultfile.fault_file import FaultFile
+from saferepr._faultfile.loading import NotInThisTorchError, Tensors, dtype_named
+from saferepr._faultfile.manifest import Encoded, OperatorStart, Start
+from saferepr._faultfile.placeholder import UsedPlaceholders
+from saferepr._recover.copying import TensorUnpickler
+from saferepr._replay.inspector import HostReads, InputChanged, Inspector
 from saferepr._replay.provenance import key_of
-from saferepr._replay.saferepr_inspector import HostReads, InputChanged, Inspector
-from saferepr._replay.soundness import Flow
 from saferepr._replay.span import Span
-from saferepr._saferepr_untraced import untraced
+from saferepr._rewind import frame_code
+from saferepr._rewind.outline import Outline, outline_of
+from saferepr._rewind.soundness import Flow
+from saferepr._rules.table import operators
+from saferepr._state import session
+from saferepr._untraced import untraced
 
-# What a `with` header says if it sets that mode.
+# A `with` header has one of these words if it sets that mode.
 _SETS_MODE = {
     "autocast": ("autocast", "amp"),
     "grad": ("no_grad", "grad_enabled", "inference_mode"),
 }
 
 
+_DECODERS: dict[str, Callable[[str], object]] = {
+    "float": float,
+    "complex": complex,
+    "dtype": dtype_named,
+}
+
+# This is what runs a start, and its inputs by name.
+_Loaded = tuple[Callable[[], None], dict[str, object]]
+
+
 @dataclass
 class Attempt:
     file: FaultFile
-    start: dict[str, Any]
+    start: Start
     cut: int = 0
     error: BaseException | None = None
     loaded: bool = False
@@ -49,6 +61,7 @@ class Attempt:
 
     @functools.cached_property
     def outline(self) -> Outline:
+        assert self.start["kind"] == "frame"
         at = self.start["location"]
         source = self.file.manifest["sources"].get(at["file"], "")
         found = outline_of(
@@ -60,11 +73,13 @@ class Attempt:
 
     def run(self, pause: Callable[[], None] | None = None) -> None:
         """With `pause`, a frame calls it ahead of its last step, and then goes on to its end."""
-        diagnosis = self.file.manifest["diagnosis"] or {}
-        value, is_unknown = diagnosis.get("value"), diagnosis.get("kind") == "unknown"
+        diagnosis, span = self.file.manifest["diagnosis"], None
+        value = diagnosis.get("value") if diagnosis else None
+        if diagnosis and diagnosis["kind"] == "unknown":
+            span = Span(diagnosis, self.file.manifest.get("ruled_out", []))
         self.inspector = Inspector(
             follow_nan=value is None or value == -(2**31) or isinstance(value, str),
-            span=Span(diagnosis, self.file.manifest.get("ruled_out", [])) if is_unknown else None,
+            span=span,
         )
         try:
             run = untraced(self._load, pause)
@@ -74,12 +89,12 @@ class Attempt:
                 run()
         except (Exception, SystemExit, InputChanged) as error:
             self.error = error
-        self.placeholders = list(placeholder.used)
+        self.placeholders = list(session.part(UsedPlaceholders))
 
     def _load(self, pause: Callable[[], None] | None) -> Callable[[], None]:
         tensors = Tensors(self.file)
         if self.start["kind"] == "operator":
-            run, roots = self._load_operator(tensors)
+            run, roots = self._load_operator(self.start, tensors)
         else:
             unpickler = TensorUnpickler(
                 self.file.read(self.start["pickle"]), tensor_at=tensors.tensor_at
@@ -89,13 +104,11 @@ class Attempt:
                 self._load_frame(unpickler, pause) if is_frame else self._load_call(unpickler)
             )
         self._account_for(tensors, roots)
-        placeholder.used.clear()
+        session.part(UsedPlaceholders).clear()
         torch.manual_seed(0)
         return run
 
-    def _load_frame(
-        self, unpickler: TensorUnpickler, pause: Callable[[], None] | None
-    ) -> tuple[Callable[[], None], dict[str, Any]]:
+    def _load_frame(self, unpickler: TensorUnpickler, pause: Callable[[], None] | None) -> _Loaded:
         home, global_values, local_values = unpickler.load()
         shown = unpickler.load()
         namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
@@ -105,6 +118,7 @@ class Attempt:
             namespace.update(variables)
         if pause:
             namespace[frame_code.PAUSE] = pause
+        assert self.start["kind"] == "frame"
         file, inclusive = self.start["location"]["file"], self.start["inclusive"]
         code = frame_code.compile_steps(
             self.outline, file, self.cut, variables, inclusive, bool(pause)
@@ -114,7 +128,7 @@ class Attempt:
         inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in remade}
         return frame_code.runner(code, namespace, variables.values()), inputs
 
-    def _load_call(self, unpickler: TensorUnpickler) -> tuple[Callable[[], None], dict[str, Any]]:
+    def _load_call(self, unpickler: TensorUnpickler) -> _Loaded:
         module, args, kwargs = unpickler.load()
         try:
             names = list(
@@ -128,32 +142,27 @@ class Attempt:
         variables = {"self": module, **positional, **kwargs}
         return self._at_users_line(functools.partial(module, *args, **kwargs), variables), variables
 
-    def _load_operator(self, tensors: Tensors) -> tuple[Callable[[], None], dict[str, Any]]:
-        def decode(value: Any) -> Any:
+    def _load_operator(self, start: OperatorStart, tensors: Tensors) -> _Loaded:
+        def decode(value: Encoded) -> object:
             if not isinstance(value, dict):
                 return [decode(item) for item in value] if isinstance(value, list) else value
-            decoders = {
-                "tensor": tensors.tensor_at,
-                "float": float,
-                "complex": complex,
-                "dtype": dtype_named,
-            }
             [(kind, encoded)] = value.items()
-            decoded = decoders[kind](encoded)  # type: ignore[operator]
-            return decoded.detach() if kind == "tensor" else decoded
+            if kind == "tensor":
+                return tensors.tensor_at(int(encoded)).detach()
+            return _DECODERS[kind](str(encoded))
 
-        overload = next((o for o in operators() if str(o) == self.start["operator"]), None)
+        overload = next((o for o in operators() if str(o) == start["operator"]), None)
         if overload is None:
-            raise NotImplementedError(f"this torch has no {self.start['operator']}")
-        arguments = {name: decode(value) for name, value in self.start["arguments"].items()}
-        shown = {name: decode(value) for name, value in self.start["variables"].items()}
+            raise NotInThisTorchError(start["operator"])
+        arguments = {name: decode(value) for name, value in start["arguments"].items()}
+        shown = {name: decode(value) for name, value in start["variables"].items()}
         operands = {"input" if name == "self" else name: value for name, value in arguments.items()}
         return self._at_users_line(
             functools.partial(overload, **arguments), operands | shown
         ), operands
 
     def _at_users_line(
-        self, call: Callable[[], Any], variables: dict[str, Any]
+        self, call: Callable[[], object], variables: dict[str, object]
     ) -> Callable[[], None]:
         named = {
             n: v for n, v in variables.items() if n.isidentifier() and not keyword.iskeyword(n)
@@ -161,20 +170,21 @@ class Attempt:
         code = frame_code.compile_call(self.start["location"], named)
         return frame_code.runner(code, {}, [*named.values(), call])
 
-    def _account_for(self, tensors: Tensors, roots: dict[str, Any]) -> None:
+    def _account_for(self, tensors: Tensors, roots: dict[str, object]) -> None:
         def place(tensor: torch.Tensor) -> object:
             return key_of(tensor), tensor.storage_offset(), tensor.shape
 
-        dense = [(path, t) for path, t in tensors_in(roots.items()) if t.layout == torch.strided]
+        found = [(path, t) for path, t in tensors_in(roots.items()) if isinstance(t, torch.Tensor)]
+        dense = [(path, t) for path, t in found if t.layout == torch.strided]
         facts_of = {place(tensor): facts for tensor, facts in tensors.loaded}
         for tensor, facts in tensors.loaded:
             if facts["source"] == "unsure":
                 self.inspector.unsure.keys.add(key_of(tensor))
             if facts["region"] is None:
                 self.inspector.stand_ins.keys.add(key_of(tensor))
-            elif not facts["buffer"]:  # running statistics change in every forward
+            elif not facts["buffer"]:  # Running statistics change in every forward.
                 self.inspector.inputs.add(key_of(tensor))
-        self._tensors = tensors  # kept alive, so that no other tensor takes their keys
+        self._tensors = tensors  # They are kept alive, so that no other tensor takes their keys.
         for path, tensor in dense:
             if place(tensor) not in facts_of:
                 continue

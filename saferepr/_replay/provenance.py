@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from saferepr import _torch
 from saferepr._places import Location
-from saferepr._record.table import operators
+from saferepr._replay.result import Origin
+from saferepr._rules.table import operators
+from saferepr._torch import Overload
 
-# How sure it is that a value is a mistake. Masks hold -inf on purpose.
+# These rank how sure it is that a value is a mistake. Masks hold -inf on purpose.
 _MASK, _MINUS_INFINITY, _INFINITY, _NAN = range(1, 5)
 
 
@@ -21,7 +22,7 @@ def key_of(tensor: torch.Tensor) -> int:
     return _torch.storage_key(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
-def _ignores_values(overload: Any) -> bool:
+def _ignores_values(overload: Overload) -> bool:
     name = overload.overloadpacket.__name__
     return bool(name.endswith("_like") or name.startswith("new_") or "empty" in name)
 
@@ -31,13 +32,13 @@ class Taint:
 
     def __init__(self) -> None:
         self.keys: set[int] = set()
-        self.steered = False  # Python has read one, so anything may depend on it
+        self.steered = False  # Once Python has read one, anything may depend on it.
 
     def affect(self, tensor: torch.Tensor) -> bool:
         return self.steered or key_of(tensor) in self.keys
 
     def follow(
-        self, overload: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+        self, overload: Overload, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
     ) -> None:
         if _ignores_values(overload) or self.keys.isdisjoint(map(key_of, inputs)):
             # A freed tensor's key is reused. A write in place may cover only a part.
@@ -49,13 +50,11 @@ class Taint:
 
 
 @dataclass(frozen=True)
-class Origin:
-    severity: int
-    location: Location | None = None
-    input: str | None = None
+class Blemish:
+    """NaN or infinity in a tensor: how sure it is to be a mistake, and where it came from."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"location": self.location and self.location.to_dict(), "input": self.input}
+    severity: int
+    origin: Origin
 
 
 def _severity(tensor: torch.Tensor) -> int:
@@ -72,48 +71,50 @@ class NonFinite:
     """Where the NaN or infinity in each tensor came from."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, Origin] = {}
-        self.first: Origin | None = None
+        self._blemishes: dict[int, Blemish] = {}
+        self.first: Blemish | None = None
 
     def add_input(self, tensor: torch.Tensor, path: str) -> None:
         if severity := _severity(tensor):
-            origin = Origin(_MASK if severity == _MINUS_INFINITY else severity, input=path)
-            self._origins.setdefault(key_of(tensor), origin)
+            blemish = Blemish(
+                _MASK if severity == _MINUS_INFINITY else severity, Origin(input=path)
+            )
+            self._blemishes.setdefault(key_of(tensor), blemish)
 
-    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
-        return self._origins.get(key_of(tensor))
+    def blemish_of(self, tensor: torch.Tensor) -> Blemish | None:
+        return self._blemishes.get(key_of(tensor))
 
-    def inherited(self, inputs: list[torch.Tensor]) -> Origin | None:
+    def inherited(self, inputs: list[torch.Tensor]) -> Blemish | None:
         """Ask before the operator runs, since it may overwrite them."""
-        held = [self.origin_of(t) for t in inputs if self.origin_of(t)]
+        held = [self.blemish_of(t) for t in inputs if self.blemish_of(t)]
         present = [
-            self.origin_of(t)
+            self.blemish_of(t)
             for t in inputs
             if held and (_severity(t) or not t.is_floating_point())
         ]
-        return max(filter(None, present), key=lambda origin: origin.severity, default=None)
+        return max(filter(None, present), key=lambda blemish: blemish.severity, default=None)
 
     def follow(
         self,
-        overload: Any,
+        overload: Overload,
         scalars: list[float],
-        inherited: Origin | None,
+        inherited: Blemish | None,
         outputs: list[torch.Tensor],
         where: Callable[[], Location | None],
     ) -> None:
         is_empty = "empty" in overload.overloadpacket.__name__
         for output in outputs:
-            severity, origin = 0 if is_empty else _severity(output), None
+            severity, blemish = 0 if is_empty else _severity(output), None
             if output.dtype in (torch.int32, torch.int64) and not _ignores_values(overload):
-                origin = inherited if inherited and inherited.severity > _MASK else None
+                blemish = inherited if inherited and inherited.severity > _MASK else None
             elif severity and inherited and (inherited.severity > _MASK or severity < _NAN):
-                origin = inherited
+                blemish = inherited
             elif severity:
                 on_purpose = severity < _NAN and any(map(math.isinf, scalars))
-                origin = Origin(_MASK if on_purpose else severity, where())
-            if origin:
-                self._origins[key_of(output)] = origin
-                if severity == _NAN or origin.severity >= _INFINITY:
-                    self.first = self.first or origin
-            elif not _torch.schema_of(overload).is_mutable:  # a write may cover only a part
-                self._origins.pop(key_of(output), None)
+                blemish = Blemish(_MASK if on_purpose else severity, Origin(where()))
+            if blemish:
+                self._blemishes[key_of(output)] = blemish
+                if severity == _NAN or blemish.severity >= _INFINITY:
+                    self.first = self.first or blemish
+            elif not _torch.schema_of(overload).is_mutable:  # A write may cover only a part.
+                self._blemishes.pop(key_of(output), None)

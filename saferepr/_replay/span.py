@@ -1,49 +1,26 @@
-"""What lets a replay tell the fault from another broken rule."""
+"""Tells whether a replayed call lies where the device stopped."""
 
 from __future__ import annotations
 
-import hashlib
 import ntpath
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-
-from saferepr._places import Location, users_location
-from saferepr._record.evidence import gather
-from saferepr._record.recall import scopes_of
-from saferepr._record.saferepr_wrappers import Watch
-from saferepr._record.views import host_bytes, plain_torch
-from saferepr._state import session
+from saferepr._diagnose.diagnosis import DiagnosisDict
+from saferepr._places import Location, Place, users_location
 
 
-def operand_digest(values: torch.Tensor) -> str:
-    with plain_torch():
-        memory, buffer = host_bytes(values.numel() * values.element_size())
-        memory.view(values.dtype).copy_(values.flatten())
-    return hashlib.sha256(buffer).hexdigest()
-
-
-def places_ruled_out() -> list[dict[str, Any]]:
-    """The lines whose calls had marks, which would have told if one of them were the culprit."""
-    if (evidence := gather()) is None:
-        return []
-    suspects = {s.location for marked in evidence.unreadable for s in scopes_of(marked.call)[-1:]}
-    return [place.to_dict() for place in session.part(Watch).ledger.marked_places() - suspects]
-
-
-def is_at(found: Location | None, wanted: dict[str, Any] | None) -> bool:
+def is_at(found: Location | None, wanted: Place | None) -> bool:
     """It goes by base name, since the file may have come from another machine."""
     if found is None or wanted is None:
         return wanted is None
     is_same_file = ntpath.basename(found.file) == ntpath.basename(wanted["file"])
-    return bool(is_same_file and found.line == wanted["line"])
+    return is_same_file and found.line == wanted["line"]
 
 
 class Span:
     """Follows a replay into and out of the stretch in which an unknown fault lies."""
 
-    def __init__(self, diagnosis: dict[str, Any], ruled_out: list[dict[str, Any]]) -> None:
+    def __init__(self, diagnosis: DiagnosisDict, ruled_out: list[Place]) -> None:
         self._after, self._before = diagnosis.get("after"), diagnosis.get("before")
         self._ruled_out, self._is_past = ruled_out, False
 

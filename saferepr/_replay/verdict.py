@@ -5,29 +5,37 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from saferepr._diagnose.diagnosis import json_number
 from saferepr._diagnose.target import of_traceback
+from saferepr._faultfile.loading import NotInThisTorchError
+from saferepr._faultfile.manifest import Manifest, Start, kind_of_fault
+from saferepr._faultfile.proof import operand_digest
 from saferepr._places import Location, short_path, users_location
 from saferepr._replay.attempt import Attempt
-from saferepr._replay.environment import edited_files
-from saferepr._replay.saferepr_inspector import Finding
-from saferepr._replay.span import is_at, operand_digest
+from saferepr._replay.inspector import Finding
+from saferepr._replay.result import Origin, Outcome, Result
+from saferepr._replay.span import is_at
+from saferepr._rewind.environment import edited_files
 from saferepr._text import listed, one_line, size_text
 
-_NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype|this torch has no")
+# Torch has no class or code for these errors, so their texts are all that tells them apart.
+_NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype")
 
 
-def _same_value(found: float, wanted: Any) -> bool:
+def _lacks_a_kernel(error: BaseException) -> bool:
+    return isinstance(error, NotInThisTorchError) or bool(_NO_KERNEL.search(str(error)))
+
+
+def _same_value(found: float, wanted: float | str | None) -> bool:
     if isinstance(found, float) and isinstance(wanted, float):
-        return math.isclose(found, wanted, rel_tol=1e-3)  # the CPU rounds differently
-    return bool(json_number(found) == wanted)
+        return math.isclose(found, wanted, rel_tol=1e-3)  # The CPU rounds differently.
+    return json_number(found) == wanted
 
 
-def _is_the_fault(finding: Finding, manifest: dict[str, Any]) -> bool:
+def _is_the_fault(finding: Finding, manifest: Manifest) -> bool:
     diagnosis = manifest["diagnosis"]
     if diagnosis is None or finding.from_stand_in or _rests_on_unsure_values(finding, manifest):
         return False
@@ -42,7 +50,7 @@ def _is_the_fault(finding: Finding, manifest: dict[str, Any]) -> bool:
     )
 
 
-def _rests_on_unsure_values(finding: Finding, manifest: dict[str, Any]) -> bool:
+def _rests_on_unsure_values(finding: Finding, manifest: Manifest) -> bool:
     """It does not if the operand has come out exactly as the device had it."""
     digest = manifest.get("operand_digest")
     return finding.from_unsure and digest != operand_digest(finding.breach.values)
@@ -61,17 +69,17 @@ def error_of(attempt: Attempt) -> BaseException | None:
     return attempt.inspector.finding.error if attempt.inspector.finding else attempt.error
 
 
-def outcome_of(attempt: Attempt) -> str:
+def outcome_of(attempt: Attempt) -> Outcome:
     finding, error = attempt.inspector.finding, error_of(attempt)
     if finding:
         is_fault = _is_the_fault(finding, attempt.file.manifest)
         return "reproduced" if is_fault else "other-error"
     if error is None:
         return "passed"
-    return "unsupported" if not attempt.loaded or _NO_KERNEL.search(str(error)) else "other-error"
+    return "unsupported" if not attempt.loaded or _lacks_a_kernel(error) else "other-error"
 
 
-def title_of(start: dict[str, Any]) -> str:
+def title_of(start: Start) -> str:
     return f"the {start['kind']} at {Location.of(start['location']).short}"
 
 
@@ -113,7 +121,7 @@ def differences(attempt: Attempt) -> list[str]:
 
 
 def _why_it_passed(attempt: Attempt) -> list[str]:
-    kind = (attempt.file.manifest["diagnosis"] or {}).get("kind")
+    kind = kind_of_fault(attempt.file.manifest)
     notes = [f"what differed: {'; '.join(found)}"] if (found := differences(attempt)) else []
     if kind == "device-mismatch":
         return ["a CPU run cannot show a device mismatch: every tensor is on the CPU"]
@@ -141,7 +149,7 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
         notes.append(f"unsure inputs, which may hold leftovers: {listed(unsure)}")
     if attempt.placeholders:
         notes.append(f"placeholders were used for: {listed(attempt.placeholders)}")
-    if error and _NO_KERNEL.search(str(error)):
+    if error and _lacks_a_kernel(error):
         notes.append(
             "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
         )
@@ -160,31 +168,26 @@ def _why_it_is_another(attempt: Attempt) -> str:
     return f"this is not the diagnosed fault{_because(attempt)}"
 
 
-def result_of(attempt: Attempt) -> dict[str, Any]:
-    inspector, error, outcome = attempt.inspector, error_of(attempt), outcome_of(attempt)
-    finding = inspector.finding
+def result_of(attempt: Attempt) -> Result:
+    error, outcome = error_of(attempt), outcome_of(attempt)
+    finding = attempt.inspector.finding
     stack = finding.stack if finding else of_traceback(error.__traceback__).stack if error else []
-    origin = finding.origin if finding else inspector.non_finite and inspector.non_finite.first
-    if finding and (
-        finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
-    ):
-        origin = None
-    user = users_location(stack)
-    return {
-        "outcome": outcome,
-        "start": attempt.start["kind"],
-        "error": error
-        and {
-            "type": type(error).__name__,
-            "message": str(error),
-            "stack": [location.to_dict() for location in stack],
-        },
-        "inputs": attempt.inputs,
-        "nan_origin": origin.to_dict() if origin else None,
-        "from": title_of(attempt.start),
-        "excerpt": [str(user), f"  {user.text.strip()}"] if user else [],
-        "nan_place": origin.location.short if origin and origin.location else None,
-        "nan_text": origin.location.text.strip() if origin and origin.location else None,
-        "stand_ins": attempt.stand_ins,
-        "notes": _notes(attempt, outcome),
-    }
+    return Result(
+        outcome=outcome,
+        notes=_notes(attempt, outcome),
+        start=attempt.start["kind"],
+        title=title_of(attempt.start),
+        error=error,
+        stack=stack,
+        inputs=attempt.inputs,
+        stand_ins=attempt.stand_ins,
+        nan_origin=_nan_origin(attempt),
+    )
+
+
+def _nan_origin(attempt: Attempt) -> Origin | None:
+    finding, non_finite = attempt.inspector.finding, attempt.inspector.non_finite
+    if finding is None:
+        return non_finite.first.origin if non_finite and non_finite.first else None
+    in_doubt = finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
+    return None if in_doubt else finding.origin

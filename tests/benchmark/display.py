@@ -11,6 +11,7 @@ import time
 import torch
 
 import saferepr
+from saferepr._state import Attendants, session
 
 SIZES = [10**3, 10**5, 10**7, 10**8]
 RESCUED_BYTES = 1 << 30
@@ -46,6 +47,7 @@ def lovely_seconds(tensor):
 
 def main():
     saferepr.install(save=False)
+    session.part(Attendants).add(main)  # A report in the background would spoil the figures.
     tensors = [torch.randn(size, device="cuda") for size in SIZES]
     many = [torch.randn(64, 64, device="cuda") for _ in range(200)]
     weights = [torch.ones(RESCUED_BYTES // 4 // 64, device="cuda") for _ in range(64)]

@@ -11,7 +11,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from saferepr._hosts import cli
+from saferepr._cli.main import main
 
 HEADER = "import torch, saferepr\nimport torch.nn.functional as F\nfrom torch import nn\n"
 
@@ -101,7 +101,7 @@ def _become_the_command(arguments, env, out, err):
         sys.unraisablehook = sys.__unraisablehook__
         sys.argv = ["saferepr", *arguments]
         try:
-            status = cli.main()
+            status = main()
         except SystemExit as exit:
             status = exit.code or 0
         except BaseException:

@@ -4,7 +4,7 @@ import os
 import sys
 
 _BUNDLE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 5))
-del __file__  # or debugpy takes this module for a foreign copy of pydevd, and warns
+del __file__  # Otherwise debugpy takes this module for a foreign copy of pydevd, and warns.
 
 try:
     from _pydevd_bundle.pydevd_extension_api import DebuggerEventHandler
@@ -16,7 +16,7 @@ try:
             except Exception as error:
                 print(f"saferepr: the debugger plugin is off: {error!r}", file=sys.stderr)
 
-except Exception:  # a debugger without this interface
+except Exception:  # This debugger lacks the interface.
     pass
 
 
@@ -26,7 +26,7 @@ def _load(debugger_class: type) -> None:
     import importlib.util
 
     if importlib.util.find_spec("saferepr") is None:
-        # An editor's copy. It goes last, so that whatever the interpreter has wins.
+        # This is an editor's copy. It goes last, so that whatever the interpreter has wins.
         sys.path.append(_BUNDLE)
     from saferepr._hosts import debugger
 

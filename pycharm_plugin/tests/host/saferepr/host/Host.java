@@ -16,6 +16,7 @@ import java.io.InputStreamReader;
 import java.net.URL;
 import java.net.URLClassLoader;
 import java.nio.charset.StandardCharsets;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
@@ -42,7 +43,11 @@ public final class Host extends XDebuggerManager {
         StandIn.put(Application.class, threads);
         StandIn.put(Workbench.class, desk);
         StandIn.put(XDebuggerManager.class, this);
-        URLClassLoader loader = new URLClassLoader(new URL[] {new File(jar).toURI().toURL()});
+        List<URL> libraries = new ArrayList<>();
+        for (File library : new File(jar).getParentFile().listFiles()) {
+            libraries.add(library.toURI().toURL());
+        }
+        URLClassLoader loader = new URLClassLoader(libraries.toArray(URL[]::new));
         Document descriptor = DocumentBuilderFactory.newInstance().newDocumentBuilder()
             .parse(loader.getResourceAsStream("META-INF/plugin.xml"));
         listener = (XDebuggerManagerListener) create(loader, descriptor, "listener");

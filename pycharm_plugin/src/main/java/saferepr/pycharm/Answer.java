@@ -1,5 +1,7 @@
 package saferepr.pycharm;
 
+import com.google.gson.Gson;
+import com.google.gson.JsonParseException;
 import java.nio.charset.StandardCharsets;
 import java.util.Base64;
 import java.util.Map;
@@ -10,8 +12,8 @@ record Answer(Map<?, ?> values) {
         Answer answer;
         try {
             String json = new String(Base64.getDecoder().decode(base64), StandardCharsets.UTF_8);
-            answer = of(Json.parse(json));
-        } catch (IllegalArgumentException error) {
+            answer = of(new Gson().fromJson(json, Object.class));
+        } catch (IllegalArgumentException | JsonParseException error) {
             throw new Failure("saferepr's answer was damaged on the way: " + error.getMessage());
         }
         if (!answer.text("failure").isEmpty()) {

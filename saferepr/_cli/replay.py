@@ -1,0 +1,27 @@
+"""`saferepr replay`."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+
+from saferepr._cli import replay_process
+from saferepr._debugger import debugger
+from saferepr._errors import SafereprError
+from saferepr._faultfile.fault_file import FaultFile
+from saferepr._replay.child import Child, Replay
+
+
+def replay(path: str, as_json: bool, use_pdb: bool, into: Path | None) -> int:
+    """`into` is the folder of a parent or an editor that waits for the result."""
+    if as_json and use_pdb:
+        raise SafereprError("--json and --pdb cannot be combined: both need standard output")
+    file = FaultFile(path)
+    if into != file.path.parent:  # Otherwise a parent has only just written it.
+        file.verify()
+    if into or use_pdb or debugger.is_attached():
+        replay_process.run(file, into, use_pdb, as_json)
+    done = Replay(Child(file.path, Path(tempfile.mkdtemp(prefix="saferepr-")))).wait()
+    print(json.dumps(done.to_dict(), indent=2) if as_json else done, flush=True)
+    return int(done.to_dict()["outcome"] != "reproduced")

@@ -1,0 +1,78 @@
+"""`saferepr run`: runs a program as Python would, with no frame of ours in its traceback."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.machinery
+import os
+import runpy
+import sys
+import types
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+from saferepr._errors import SafereprError
+from saferepr._session import installation
+from saferepr._state import session
+
+
+def run(
+    script: str | None,
+    module: str | None,
+    arguments: list[str],
+    mode: str | None,
+    save: Path | None,
+) -> int:
+    if not (name := module or script):
+        raise SafereprError("run needs a script, or -m and a module")
+    if save:
+        path = save.expanduser().absolute()
+        if path.is_dir() or not path.parent.is_dir():  # This beats failing after hours of training.
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise SafereprError(f"{save} cannot be written: {cause}")
+        session.settings = replace(session.settings, save_as=path)
+    installation.install(mode, None, None)
+    return _run_program(name, arguments, bool(module))
+
+
+def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
+    if not is_module and not os.path.exists(name):
+        raise SafereprError(f"{name} does not exist")
+    main = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    sys.modules["__saferepr_main__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    sys.argv[:] = [name, *arguments]
+    try:
+        if is_module:
+            _put_first_on_path(os.getcwd())
+            runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        elif os.path.isdir(name) or zipfile.is_zipfile(name):
+            _put_first_on_path(os.path.abspath(name))
+            runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        else:
+            _put_first_on_path(os.path.dirname(os.path.realpath(name)))
+            main.__file__ = file = os.path.abspath(name)
+            main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", file)
+            exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+    except SystemExit as error:
+        sys.last_value = error  # The exit hook looks in it for the error that a handler hid.
+        raise
+    except BaseException as error:
+        traceback = error.__traceback__.tb_next if error.__traceback__ else None
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
+        error.__traceback__ = traceback
+    else:
+        return 0
+    assert sys.last_type and sys.last_value
+    sys.excepthook(sys.last_type, sys.last_value, sys.last_traceback)
+    if isinstance(sys.last_value, KeyboardInterrupt):
+        sys.excepthook = lambda *_: None  # It has been printed; Python now ends by the signal.
+        raise KeyboardInterrupt
+    return 1
+
+
+def _put_first_on_path(folder: str) -> None:
+    """In place of the folder that Python put there for saferepr's own command."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = folder

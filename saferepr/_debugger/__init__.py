@@ -1,0 +1,1 @@
+"""debugpy and PyCharm's pydevd."""

@@ -1,0 +1,118 @@
+"""What the editor plugins call, by evaluating `ask` in a debugger.
+
+An editor may meet a copy of saferepr that is older or newer than its own, so requests and the keys
+of their answers are only ever added.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from saferepr import _api
+from saferepr._debugger import debugger
+from saferepr._diagnose.diagnosis import headline_of
+from saferepr._errors import SafereprError
+from saferepr._places import PACKAGE
+from saferepr._replay.child import Child
+from saferepr._session import installation
+from saferepr._state import session
+from saferepr._text import one_line
+
+_BUSY_SECONDS = 0.5  # The variables view waits behind `status`.
+
+Answer = Mapping[str, object]
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.replays: list[Child] = []
+        self.pages: list[str] = []
+
+
+def ask(request: str, *arguments: object, page_size: int = 0) -> str:
+    """The answer as `<pages>:<base64 of JSON>`, which no debugger quotes or escapes. Never raises.
+
+    PyCharm cuts long values, so with a `page_size` the rest comes from `page`.
+    """
+    try:
+        answer = _REQUESTS[request](*arguments)
+    except Exception as error:
+        known = isinstance(error, SafereprError)
+        answer = {"failure": one_line(str(error) if known else f"saferepr failed: {error!r}", 500)}
+    text = base64.b64encode(json.dumps(answer).encode()).decode()
+    size = page_size or len(text)
+    session.part(_Conversation).pages = pages = [
+        text[start : start + size] for start in range(0, len(text), size)
+    ]
+    return f"{len(pages)}:{pages[0]}"
+
+
+def page(number: int) -> str:
+    return f"{number}:{session.part(_Conversation).pages[number]}"
+
+
+def _start(mode: str | None = None) -> Answer:
+    """Bring saferepr into a session that began without it. Harmless if it is there already."""
+    if mode and not (session.settings.asked or session.is_forked):
+        installation.install(mode, None, None, asked=False)
+    debugger.start_in_running_debugger()
+    return {"mode": session.settings.mode, "late": debugger.started_late()}
+
+
+def _status() -> Answer:
+    """`files` maps the program's paths to the editor's, which differ in a remote session."""
+    diagnosis = _api.diagnose(None, _BUSY_SECONDS) if session.settings.mode else None
+    found = diagnosis.to_dict() if diagnosis else None
+    places = [*found["stack"], found["after"], found["before"], found["surfaced"]] if found else []
+    return {
+        "torch": "torch" in sys.modules,
+        "files": {at["file"]: debugger.path_in_editor(at["file"]) for at in places if at},
+        "diagnosis": found,
+        "headline": diagnosis and headline_of(diagnosis),
+        "report": diagnosis and str(diagnosis),
+        "late": debugger.started_late(),
+    }
+
+
+def _replay() -> Answer:
+    """The editor removes `folder` at the session's end, which may kill both processes at once."""
+    replays = session.part(_Conversation).replays
+    replays.append(child := _api.start_replay(None, sys._getframe()))
+    return {"replay": len(replays) - 1, "folder": str(child.folder)}
+
+
+def _progress(replay: int) -> Answer:
+    return session.part(_Conversation).replays[replay].progress()
+
+
+def _cancel(replay: int) -> Answer:
+    session.part(_Conversation).replays[replay].cancel("the replay was cancelled")
+    return {}
+
+
+def _save() -> Answer:
+    """A fault file for a second session, and what replays it. The editor removes the file."""
+    descriptor, path = tempfile.mkstemp(".fault", "saferepr-")
+    os.close(descriptor)
+    try:
+        _api.save(path, None, sys._getframe())
+    except BaseException:
+        Path(path).unlink()
+        raise
+    return {"file": path, "python": sys.executable, "program": os.path.join(PACKAGE, "__main__.py")}
+
+
+_REQUESTS: dict[str, Callable[..., Answer]] = {
+    "start": _start,
+    "status": _status,
+    "replay": _replay,
+    "progress": _progress,
+    "cancel": _cancel,
+    "save": _save,
+}

@@ -1,0 +1,1 @@
+"""What the marks and notes prove after a fault."""

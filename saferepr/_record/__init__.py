@@ -1,1 +1,0 @@
-"""The operator table, the wrappers, their ledger of calls, and what it proves."""

@@ -1,0 +1,1 @@
+"""Dead tensors to CPU ones."""

@@ -1,0 +1,1 @@
+"""What each operator requires of its operands."""

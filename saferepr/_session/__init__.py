@@ -1,0 +1,1 @@
+"""Turning saferepr on and off, and reporting a fault once."""

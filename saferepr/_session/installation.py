@@ -1,0 +1,125 @@
+"""Turns saferepr on and off. Imports no torch: the wiring waits until the program does."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+
+from saferepr._contain import contained
+from saferepr._errors import SafereprError
+from saferepr._platform import may_export_memory
+from saferepr._state import MODES, Settings, session
+from saferepr._text import one_line
+from saferepr._untraced import after_import, untraced
+
+_WIRING = "saferepr._session.wiring"
+
+
+def is_off() -> bool:
+    return os.environ.get("SAFEREPR", "").strip().lower() == "off"
+
+
+def mode_from_environment() -> str | None:
+    mode = os.environ.get("SAFEREPR", "").strip().lower()
+    if mode not in (*MODES, "off", ""):
+        raise SafereprError(
+            f"SAFEREPR is {one_line(repr(mode))}; it must be render, watch, guard or off"
+        )
+    return mode if mode in MODES else None
+
+
+def mode_for_debugging() -> str:
+    """Where there is no rescue, only `guard` lets a debugger show every tensor."""
+    return "watch" if may_export_memory() else "guard"
+
+
+class Installed:
+    """Leaving its `with` block restores the settings from before."""
+
+    def __init__(self, previous: Settings) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        untraced(self._restore, error)
+
+    def _restore(self, error: BaseException | None) -> None:
+        linger = False
+        with contained("the report"):
+            if _WIRING in sys.modules and not self._previous.watches:
+                from saferepr._device import devices
+                from saferepr._session import wiring
+
+                wiring.expect_error(error)
+                if self._previous.mode is None and devices.dead():
+                    return  # Its tensors still need the safe display.
+                linger = session.settings.watches and not wiring.has_finished()
+        _apply(self._previous, linger)
+
+    def __repr__(self) -> str:
+        mode = session.settings.mode
+        return f"<saferepr is {f'in {mode} mode' if mode else 'off'}>"
+
+
+def install(
+    mode: str | None, budget: int | None, save: bool | None, asked: bool = True
+) -> Installed:
+    if mode is not None and mode not in MODES:
+        raise SafereprError(
+            f"mode must be 'render', 'watch' or 'guard', not {one_line(repr(mode))}"
+        )
+    is_size = type(budget) in (int, float) and 0 <= (budget or 0) < 2**63
+    if budget is not None and not is_size:
+        raise SafereprError(
+            f"budget must be a number of bytes, 0 or more, not {one_line(repr(budget))}"
+        )
+    if save not in (None, True, False):
+        raise SafereprError(f"save must be True or False, not {one_line(repr(save))}")
+    previous = session.settings
+    if not is_off():
+        default = mode_for_debugging() if session.has_debugger else "watch"
+        settings = replace(
+            previous,
+            mode=mode or previous.mode or mode_from_environment() or default,
+            budget=previous.budget if budget is None else int(budget),
+            save=previous.save if save is None else save,
+            asked=asked or previous.asked,
+        )
+        _apply(settings)
+    return Installed(previous)
+
+
+def uninstall() -> None:
+    _apply(replace(session.settings, mode=None))
+
+
+def _apply(settings: Settings, linger: bool = False) -> None:
+    session.settings = settings
+    if _WIRING in sys.modules:
+        untraced(_wire, linger)
+    elif settings.mode:
+        after_import("torch", _wire_to)
+
+
+def _wire_to(torch: object) -> None:
+    untraced(_wire, False)
+
+
+def _wire(linger: bool) -> None:
+    with contained("starting"):
+        from saferepr._session import wiring
+
+        wiring.follow_settings(linger)
+
+
+def _turn_off_in_child() -> None:
+    """The new session knows no device, so this calls nothing of CUDA's."""
+    session.start_over_in_child()
+    uninstall()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_turn_off_in_child)

@@ -1,0 +1,130 @@
+"""Connects the layers as the settings ask, once torch has been imported."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+import torch
+
+from saferepr import _torch
+from saferepr._contain import contained
+from saferepr._device import allocator, devices
+from saferepr._device.interface import Health
+from saferepr._diagnose import finder
+from saferepr._diagnose.bad_operand import build_error
+from saferepr._evidence.progress import is_behind
+from saferepr._recorder.active import recorder
+from saferepr._recorder.guard import guard_with
+from saferepr._recorder.interface import WATCHING
+from saferepr._render import reprs
+from saferepr._session import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
+from saferepr._session.vigil import Vigil
+from saferepr._state import session
+from saferepr._text import say
+from saferepr._untraced import untraced
+
+_OLDEST_TO_WATCH = (2, 9)
+
+
+class Wiring:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_waiting_for_cuda = False
+        self.has_named_obstacle = False
+        # A `with` block has ended, but the device has yet to finish what was launched in it.
+        self.is_lingering = False
+
+
+def obstacle_to_watching() -> str | None:
+    if _torch.VERSION < _OLDEST_TO_WATCH:
+        return f"need torch 2.9 or later, and this is {torch.__version__}"
+    if torch.version.cuda is None:
+        return "need a CUDA build of torch and NVIDIA's driver"
+    return None if devices.has_driver() else "need NVIDIA's driver, which was not found"
+
+
+def _name_once(obstacle: str) -> None:
+    if not (wiring := session.part(Wiring)).has_named_obstacle:
+        wiring.has_named_obstacle = True
+        say(f"saferepr: watch and guard {obstacle}; only the safe display is on")
+
+
+def follow_settings(linger: bool = False) -> None:
+    """With `linger`, a fault in what has been launched is still reported, whatever the mode."""
+    wiring = session.part(Wiring)
+    with wiring.lock:
+        settings, wiring.is_lingering = session.settings, linger
+        reports = settings.watches or linger
+        with contained("the safe display"):
+            reprs.switch(settings.mode is not None or linger)
+        if settings.mode:
+            with contained("hiding from pdb"):
+                pdb_hook.start()
+        with contained("the report"):
+            exit_hooks.switch(reports)
+            worker_hooks.switch(reports)
+            if "IPython" in sys.modules:
+                notebook.switch(reports)
+        if settings.watches:
+            _watch_when_cuda_starts()
+            return
+        recorder().stop()
+        if not linger:
+            devices.stop_watching()
+            abort_hook.switch(False)
+
+
+def _watch_when_cuda_starts() -> None:
+    wiring = session.part(Wiring)
+    if _torch.VERSION >= _OLDEST_TO_WATCH:
+        allocator.start_following()
+    if torch.cuda.is_initialized():
+        _watch_cuda()
+    elif session.settings.asked and (obstacle := obstacle_to_watching()):
+        _name_once(obstacle)
+    elif not wiring.is_waiting_for_cuda:
+        # It does not start sooner, since calls on the CPU would pay for the wrappers too.
+        _torch.hide_from_dynamo(_on_cuda_start)
+        _torch.when_cuda_starts(_on_cuda_start)
+        wiring.is_waiting_for_cuda = True
+
+
+def _on_cuda_start() -> None:
+    """It runs inside the user's first CUDA call."""
+    untraced(_watch_cuda)
+
+
+def _watch_cuda() -> None:
+    if not session.settings.watches:
+        return
+    with contained(WATCHING):
+        if obstacle := obstacle_to_watching():
+            _name_once(obstacle)
+            return
+        devices.start_watching(_after_tick)
+        recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
+    with contained("reporting an abort"):
+        abort_hook.switch(True)
+
+
+def _after_tick() -> None:
+    wiring = session.part(Wiring)
+    # It does not wait for the lock, whose holder may be waiting for this thread to end.
+    if wiring.is_lingering and has_finished() and wiring.lock.acquire(blocking=False):
+        try:
+            follow_settings()
+        finally:
+            wiring.lock.release()
+    session.part(Vigil).look()
+
+
+def has_finished() -> bool:
+    """Whether every device is known to have come through all its work. It waits for none."""
+    return all(device.health() is Health.HEALTHY for device in devices.in_use()) and not is_behind()
+
+
+def expect_error(error: BaseException | None) -> None:
+    """An error that leaves a `with` block still needs its report."""
+    if error and finder.diagnose(error, wait=0):
+        exit_hooks.expect(error)

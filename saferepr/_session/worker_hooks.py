@@ -1,0 +1,64 @@
+"""Reports in a worker of `multiprocessing`, which catches every exception and skips exit hooks."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from saferepr._diagnose.target import device_error, guard_error
+from saferepr._patches import Patches
+from saferepr._session import exit_hooks
+from saferepr._untraced import after_import
+
+# A pool sends a task's error to the parent in one of these, and the parent may then kill it.
+_CARRIERS = {
+    "multiprocessing.pool": "ExceptionWithTraceback",
+    "concurrent.futures.process": "_ExceptionWithTraceback",
+}
+
+_patches = Patches()
+
+
+def switch(on: bool) -> None:
+    if not on:
+        _patches.undo()
+    elif _is_worker() and not _patches:
+        _patches.wrap(traceback, "print_exc", _reporting_under_a_workers_traceback)
+        for module, carrier in _CARRIERS.items():
+            after_import(module, functools.partial(_wrap_carrier, carrier))
+        # These are the only exit hooks that a forked worker runs.
+        vars(threading)["_register_atexit"](exit_hooks.report, None)
+
+
+def _is_worker() -> bool:
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return is_starting or multiprocessing.parent_process() is not None
+
+
+def _reporting_under_a_workers_traceback(print_exc: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(print_exc)
+    def print_and_report(*args: Any, **kwargs: Any) -> None:
+        print_exc(*args, **kwargs)
+        if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+            exit_hooks.report(sys.exc_info()[1])
+
+    return print_and_report
+
+
+def _wrap_carrier(name: str, module: object) -> None:
+    _patches.wrap(getattr(module, name, None), "__init__", _reporting_first)
+
+
+def _reporting_first(initialise: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(initialise)
+    def init(carrier: object, error: BaseException, *args: object) -> None:
+        initialise(carrier, error, *args)
+        if device_error(error) or guard_error(error):
+            exit_hooks.report(error)
+
+    return init
