@@ -25,6 +25,7 @@ _PIECE = 2 << 20  # The window holds two, so that both processes copy at once.
 _SMALL = 1 << 16
 _HUGE_PAGE = 2 << 20
 _OUT_OF_MEMORY = 2
+_CLOSE_ON_EXEC = 1
 
 
 class ReaderGoneError(UnreadableError):
@@ -58,6 +59,14 @@ def _ask_for_huge_pages(memory: memoryview) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
+def _file_in_memory() -> int:
+    """Conda's builds of Python have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"saferepr", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class Reader:
     def __init__(self) -> None:
         self.chunks: set[str] = set()
@@ -88,7 +97,7 @@ class Reader:
         self.is_ready = True
 
     def _spawn(self, gpu: UUID, prefix: str) -> None:
-        with self._their_end as end, open(os.memfd_create("saferepr"), "r+b") as window:
+        with self._their_end as end, open(_file_in_memory(), "r+b") as window:
             window.truncate(2 * _PIECE)
             self._window = memoryview(mmap.mmap(window.fileno(), 0))
             self._process = subprocess.Popen(
