@@ -34,6 +34,7 @@ __all__ = [
     "install",
     "recover",
     "replay",
+    "rescued",
     "save",
     "source",
     "uninstall",
@@ -86,6 +87,16 @@ def recover(obj: Any, *, strict: bool = True) -> Any:
     from saferepr import _api
 
     return _api.recover(obj, strict)
+
+
+def rescued() -> AbstractContextManager[None]:
+    """In this `with` block, dead tensors compute and are saved as their CPU copies.
+
+    They are read-only. It does nothing on a healthy device.
+    """
+    from saferepr import _api
+
+    return _api.rescued()
 
 
 def diagnose(error: BaseException | None = None) -> Diagnosis | None:

@@ -6,6 +6,9 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, TypeGuard
@@ -15,6 +18,7 @@ from saferepr._debugger import debugger
 from saferepr._diagnose import target as targets
 from saferepr._errors import SafereprError
 from saferepr._interrupts import ours
+from saferepr._places import users_location
 from saferepr._replay.child import Child, Replay
 from saferepr._state import session
 from saferepr._text import one_line
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 
     from saferepr._diagnose.diagnosis import Diagnosis
 
+_BUSY_SECONDS = 2.0
+
 
 def describe(obj: object) -> str:
     with contained("the safe display"):
@@ -34,7 +40,9 @@ def describe(obj: object) -> str:
             return untraced(describe_with_tensors, obj)
     try:
         return one_line(repr(obj), 2000)
-    except ours(Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except ours(BaseException) as error:
         return f"<{type(obj).__name__} whose repr raised {type(error).__name__}>"
 
 
@@ -61,7 +69,24 @@ def recover(obj: object, strict: bool) -> object:
     return recover.recover(obj, strict)
 
 
-def diagnose(error: object, wait: float = 2.0) -> Diagnosis | None:
+@contextmanager
+def rescued() -> Iterator[None]:
+    with ExitStack() as modes:
+        if "torch" in sys.modules:
+            from saferepr._device import devices
+            from saferepr._recover.on_cpu import on_cpu
+
+            devices.retry_rescue()
+            modes.enter_context(on_cpu(_warn_at_users_line, _BUSY_SECONDS))
+        yield
+
+
+def _warn_at_users_line(message: str) -> None:
+    at = users_location(targets.of_frame(sys._getframe()).stack)
+    warnings.warn_explicit(message, RuntimeWarning, at.file if at else "", at.line if at else 0)
+
+
+def diagnose(error: object, wait: float = _BUSY_SECONDS) -> Diagnosis | None:
     if not (error is None or isinstance(error, BaseException)):
         raise SafereprError(f"diagnose() takes an exception, not {type(error).__name__}")
     if "torch" not in sys.modules:

@@ -35,6 +35,8 @@ address_of: Callable[[torch.Tensor], int] = getattr(
     torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
 )
 
+# A call passes through these on its way to a mode.
+MODE_PLUMBING = ("torch.overrides", "torch._library.simple_registry")
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD = "_engine_run_backward"
 STATISTICS_RESETS = ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
@@ -168,6 +170,26 @@ def has_own_dispatch(cls: type) -> bool:
 
 def storage_at(address: int, device: torch.device, size: int) -> Any:
     return _C._construct_storage_from_data_pointer(address, device, size)
+
+
+def default_device_type() -> str:
+    return str(_C._get_default_device()) if VERSION < (2, 3) else torch.get_default_device().type
+
+
+def packs_bits(dtype: torch.dtype) -> bool:
+    """Whether torch cannot give its elements as numbers."""
+    return bool(re.fullmatch(r"torch\.(bits.*|u?int[1-7]|float4.*)", str(dtype)))
+
+
+def print_limits() -> tuple[float, int]:
+    """Of a tensor with more elements than the first, torch prints the second many at each end."""
+    options = torch._tensor_str.PRINT_OPTS
+    return options.threshold, options.edgeitems
+
+
+def printed(tensor: torch.Tensor) -> str:
+    """The rows in torch's repr."""
+    return str(torch._tensor_str._tensor_str(tensor, 0))
 
 
 def untyped(storage: object) -> torch.UntypedStorage:

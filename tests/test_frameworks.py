@@ -64,7 +64,7 @@ def test_a_trainer_step(programs):
         GPT,
     )
     assert (diagnosis["value"], diagnosis["module"]) == (77, "transformer.wte")
-    assert "step = 2" in report and "= [7, 77, 9]" in report, report
+    assert "step = 2" in report and "= [[7, 77, 9]]" in report, report
 
 
 @pytest.mark.parametrize("mode", ["watch", "guard"])
@@ -166,3 +166,63 @@ def test_a_pyg_layer(programs):
         3,
         "frame",
     )
+
+
+@pytest.mark.needs("transformers", "accelerate")
+def test_within_rescued_transformers_saves_the_true_weights(programs):
+    source = """
+        saferepr.install(save=False)
+        wanted = {name: value.clone() for name, value in model.state_dict().items()}
+        arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no")
+        data = [{"input_ids": [7, 77], "labels": [7, 77]}] * 30
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        try:
+            trainer.train()
+        except RuntimeError:
+            with saferepr.rescued():
+                model.save_pretrained("a")
+                trainer.save_model("b")
+        for folder in "ab":
+            saved = type(model).from_pretrained(folder).state_dict()
+            print(all(saved[name].equal(value) for name, value in wanted.items()))
+        """
+    done = programs.python(programs.write(GPT + textwrap.dedent(source)))
+    assert done.out.endswith("True\nTrue\n"), done.err
+
+
+@pytest.mark.needs("lightning")
+def test_within_rescued_lightning_saves_the_true_weights(programs):
+    source = """
+        import copy, lightning
+        saferepr.install(save=False)
+
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.head = nn.Linear(4, 3)
+
+            def training_step(self, batch, batch_idx):
+                if batch_idx == 2:
+                    global wanted
+                    wanted = self.head.weight.detach().cpu()
+                loss = F.cross_entropy(self.head(batch[0]), batch[1])
+                self.log("loss", loss, on_epoch=True)
+                return loss
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        data = torch.utils.data.TensorDataset(
+            torch.randn(8, 4), torch.tensor([0, 1, 2, 1, 3, 1, 0, 0]))
+        trainer = lightning.Trainer(
+            accelerator="cuda", max_epochs=1, logger=False, enable_checkpointing=False)
+        try:
+            trainer.fit(Net(), torch.utils.data.DataLoader(data, 2))
+        except RuntimeError:
+            with saferepr.rescued():
+                trainer.save_checkpoint("saved.ckpt")
+        saved = torch.load("saved.ckpt")
+        print(saved["state_dict"]["head.weight"].equal(wanted), len(saved["optimizer_states"]))
+        """
+    done = programs.python(programs.write(source))
+    assert done.out.endswith("True 1\n"), done.err

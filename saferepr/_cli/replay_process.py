@@ -10,14 +10,11 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from saferepr._debugger import debugger
-from saferepr._debugger.pause import pause_with
 from saferepr._faultfile.fault_file import FaultFile
 from saferepr._patches import Patches
-from saferepr._places import Owner, owner_of
 from saferepr._replay.child import RESULT
 from saferepr._replay.isolation.scratch import remove_folder
 from saferepr._replay.result import Result, unsupported
@@ -105,44 +102,21 @@ def _search(file: FaultFile, folder: Path) -> tuple[Search | None, Result, Attem
 
 
 def _stops(attempt: Attempt) -> bool:
-    from saferepr._replay.verdict import error_of
+    from saferepr._replay.verdict import stack_of
 
-    error = error_of(attempt)
-    return _program_traceback(error) is not None if error else attempt.start["kind"] == "frame"
+    return bool(stack_of(attempt)) or attempt.start["kind"] == "frame"
 
 
 def _stop(search: Search, attempt: Attempt, use_pdb: bool) -> None:
-    from saferepr._replay.verdict import error_of
+    from saferepr._replay.live import LiveReplay
+    from saferepr._replay.pdb_stops import PdbStops
+    from saferepr._session import pdb_hook
 
-    error = error_of(attempt)
-    if error is None:
-        pause = pause_with(pdb.Pdb().set_trace) if use_pdb else debugger.pause_caller()
-        untraced(search.fresh, attempt.start, attempt.cut).run(pause)
-        return
-    if not use_pdb and debugger.has_breakpoints():
-        # The search ran unseen. This time the user's breakpoints work on the way to the culprit.
-        (again := untraced(search.fresh, attempt.start, attempt.cut)).run()
-        error = error_of(again) or error
-    if (traceback := _program_traceback(error)) is None:
-        return
     if use_pdb:
-        say("saferepr: stopped at the replay's error; every tensor is on the CPU")
-        pdb.post_mortem(traceback)
+        pdb_hook.start()
+        say("saferepr: every tensor is on the CPU; `s` steps into this line, and `n` runs it")
+        LiveReplay(search, attempt, PdbStops()).run()
     else:
-        in_library = owner_of(traceback.tb_frame.f_code.co_filename) is not Owner.USER
-        debugger.stop_after(error.with_traceback(traceback), traceback, show_libraries=in_library)
+        from saferepr._debugger.stops import DebuggerStops
 
-
-def _program_traceback(error: BaseException) -> TracebackType | None:
-    """From the replayed frame down to the user's line, without saferepr's own frames."""
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append((entry, owner_of(entry.tb_frame.f_code.co_filename)))
-        entry = entry.tb_next
-    depths = [n for n, (_, owner) in enumerate(entries) if owner is Owner.USER]
-    depths = depths or [n for n, (_, owner) in enumerate(entries) if owner is Owner.LIBRARY]
-    rebuilt = None
-    for entry, owner in reversed(entries[depths[0] : depths[-1] + 1] if depths else []):
-        if owner is not Owner.SAFEREPR:
-            rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return rebuilt
+        LiveReplay(search, attempt, DebuggerStops()).run()

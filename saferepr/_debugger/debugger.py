@@ -1,4 +1,4 @@
-"""debugpy and PyCharm's pydevd. Every private name of theirs is used here, and nowhere else."""
+"""Starts saferepr under debugpy and PyCharm's pydevd, and follows their stops."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import builtins
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 import saferepr
@@ -39,7 +39,8 @@ def started_late() -> bool:
     return session.part(_Debugging).started_late
 
 
-def _debugger() -> Any:
+def current() -> Any:
+    """pydevd's global debugger, or None."""
     constants = sys.modules.get("_pydevd_bundle.pydevd_constants")
     holder = getattr(constants, "GlobalDebuggerHolder", None) or getattr(
         sys.modules.get("_pydevd_bundle.pydevd_comm"), "GlobalDebuggerHolder", None
@@ -48,7 +49,7 @@ def _debugger() -> Any:
 
 
 def is_attached() -> bool:
-    debugger = _debugger()
+    debugger = current()
     return debugger is not None and getattr(debugger, "is_attached", lambda: True)()
 
 
@@ -87,14 +88,14 @@ def _preparing_each_stop(suspend: Callable[..., object]) -> Callable[..., object
 
 def start_in_running_debugger() -> None:
     """For an editor that brings saferepr into a session that has begun without it."""
-    if (debugger := _debugger()) is not None and not installation.is_off():
+    if (debugger := current()) is not None and not installation.is_off():
         on_loaded(type(debugger))
         _start()
 
 
 @functools.cache
 def _start() -> None:
-    _hide_the_package()
+    hide(map(str, Path(PACKAGE).rglob("*.py")))
     session.has_debugger = True
     cuda = sys.modules.get("torch.cuda")
     is_running = bool(cuda and cuda.is_initialized())
@@ -109,29 +110,11 @@ def _start() -> None:
 
 def _add_providers(torch: object) -> None:
     with contained("the variables view"):
-        from _pydevd_bundle import pydevd_vars, pydevd_xml
+        from saferepr._debugger import data_view, evaluation, variables_view
 
-        from saferepr._debugger import variables_view
-        from saferepr._render.children import Text
-
-        handler = pydevd_xml._TYPE_RESOLVE_HANDLER
-        if not handler._initialized:
-            handler._initialize()
-        # The first that can provide wins, and PyCharm has one of its own for tensors.
-        handler._str_providers.insert(0, variables_view.Lines())
-        handler._resolve_providers.insert(0, variables_view.Children())
-        handler._type_to_str_provider_cache.clear()
-        handler._type_to_resolver_cache.clear()
-        handler._default_type_map.insert(0, (Text, None))  # It has no children.
-        converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
-        if "Tensor" in converters:  # These serve PyCharm's View as Array.
-            converters["Tensor"] = converters["Parameter"] = variables_view.on_cpu(
-                converters["Tensor"]
-            )
-            with suppress(ImportError):
-                from _pydevd_bundle import pydevd_tables
-
-                _patches.wrap(pydevd_tables, "pydevd_vars", variables_view.EvaluatingOnCpu)
+        variables_view.add_providers()
+        evaluation.wrap_evaluators()
+        data_view.serve_dead_tensors()
 
 
 @contextmanager
@@ -172,6 +155,11 @@ def selected_frame() -> FrameType | None:
     return None
 
 
+def is_stopped() -> bool:
+    """Whether this thread is running only for the debugger, as when it evaluates an expression."""
+    return any(frame.f_code.co_name == "do_wait_suspend" for frame in _debugger_frames())
+
+
 def stopped_on() -> BaseException | None:
     """The exception at which this thread is suspended."""
     if threading.get_ident() in (errors := session.part(_Debugging).errors_by_stopped_thread):
@@ -188,63 +176,13 @@ def path_in_editor(file: str) -> str:
     return str(mapper(file)[0]) if mapper else file
 
 
-def _hide_the_package() -> None:
-    """Debuggers hide files by their base names, so they are told that ours all have the same."""
+def hide(paths: Iterable[str]) -> None:
+    """Debuggers hide files by their base names, so they are told that these all have the same."""
     import pydevd_file_utils
     from _pydevd_bundle import pydevd_dont_trace_files as files
 
     files.DONT_TRACE[_HIDDEN_NAME] = files.PYDEV_FILE
-    for file in map(str, Path(PACKAGE).rglob("*.py")):
+    for file in paths:
         absolute, real, _ = pydevd_file_utils.get_abs_path_real_path_and_base_from_file(file)
         for spelling in (file, absolute, real):
             pydevd_file_utils.NORM_PATHS_AND_BASE_CONTAINER[spelling] = absolute, real, _HIDDEN_NAME
-
-
-def has_breakpoints() -> bool:
-    return any(_debugger().breakpoints.values())
-
-
-def pause_caller() -> Callable[[], None]:
-    """A function that makes the debugger stop at its caller's next line."""
-    from saferepr._debugger.pause import pause_with
-
-    return pause_with(_step_from)
-
-
-def _step_from(frame: FrameType) -> None:
-    from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
-    from _pydevd_bundle.pydevd_comm_constants import CMD_STEP_OVER
-
-    info = set_additional_thread_info(threading.current_thread())
-    info.pydev_step_cmd, info.pydev_step_stop = CMD_STEP_OVER, frame
-    with suppress(AttributeError):  # Only debugpy has these.
-        info.pydev_original_step_cmd = CMD_STEP_OVER
-        info.update_stepping_info()
-        if monitoring := sys.modules["pydevd"].pydevd_sys_monitoring:
-            monitoring.update_monitor_events(suspend_requested=True)
-    _debugger().set_trace_for_frame_and_parents(*_thread_and(frame))
-    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(tool := sys.monitoring.DEBUGGER_ID):
-        events = sys.monitoring.get_local_events(tool, frame.f_code) | sys.monitoring.events.LINE
-        sys.monitoring.set_local_events(tool, frame.f_code, events)
-        sys.monitoring.restart_events()
-
-
-def _thread_and(frame: FrameType) -> tuple[Any, ...]:
-    return (threading.get_ident(), frame) if hasattr(_debugger(), "is_attached") else (frame,)
-
-
-def stop_after(error: BaseException, traceback: TracebackType, show_libraries: bool) -> None:
-    """A post-mortem stop at the last frame of `traceback`. It needs no exception filter."""
-    debugger, frames = _debugger(), []
-    entry: TracebackType | None = traceback
-    while entry is not None:
-        frames.append(entry.tb_frame)
-        entry = entry.tb_next
-    if show_libraries and hasattr(debugger, "set_use_libraries_filter"):
-        debugger.set_use_libraries_filter(False)
-    stop = (
-        getattr(debugger, "do_stop_on_unhandled_exception", None)
-        or debugger.stop_on_unhandled_exception
-    )
-    by_id = {id(frame): frame for frame in frames}
-    untraced(stop, threading.current_thread(), frames[-1], by_id, (type(error), error, traceback))

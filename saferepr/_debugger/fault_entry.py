@@ -1,52 +1,59 @@
-"""The "CUDA fault" entry among a stopped debugger's variables."""
+"""The "CUDA fault" entry among a stopped debugger's variables: `cuda_fault` in expressions."""
 
 from __future__ import annotations
 
+import builtins
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import Any
 
 import torch
 
 from saferepr._diagnose import finder, variables
-from saferepr._diagnose.diagnosis import Diagnosis, facts_of, headline_of
+from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, facts_of, headline_of
 from saferepr._diagnose.target import of_frame, of_traceback
 from saferepr._evidence import sources
+from saferepr._evidence.bad_elements import Suspicion
 from saferepr._evidence.recall import is_missing, may_have_changed
+from saferepr._patches import Patches
 from saferepr._places import Owner
 from saferepr._recorder.notes import Container
 from saferepr._recorder.views import View, plain_torch
-from saferepr._render.children import Text
-from saferepr._render.describe import describe, describe_noted
+from saferepr._render.children import Child, Node, Text, attribute
+from saferepr._render.describe import describe
+from saferepr._state import session
 from saferepr._text import MAY_HAVE_CHANGED
 
-NAME = "CUDA fault"
+NAME, IDENTIFIER = "CUDA fault", "cuda_fault"
 
-_FACTS = (
-    *("culprit", "after", "before", "surfaced"),
-    *("operator", "module", "operand", "value", "position", "hint"),
-)
+_TEXTS = ("culprit", "after", "before", "surfaced", "operator", "module", "operand", "hint")
 _BUSY_SECONDS = 0.5
-_LARGEST_COPY = 256 << 20
 
 
-class Node:
-    """A line of text whose children are made only when the user expands it."""
+class _Entry(Node):
+    """Its children are its attributes too."""
 
-    def __init__(self, text: str, children: Callable[[], dict[str, object]]) -> None:
-        self._text, self.children = text, children
-
-    def __repr__(self) -> str:
-        return self._text
+    def __getattr__(self, name: str) -> object:
+        # Debuggers probe for special names, which must not cost the children.
+        for child in () if name.startswith("__") else self.expand():
+            if child.expression == f"{{}}.{name}":
+                return child.value
+        raise AttributeError(f"the fault has no {name!r} here")
 
 
 def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitStack) -> None:
     if not torch.cuda.is_initialized() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
         return
     where = f" ({user.short})" if (user := facts_of(diagnosis).user) else ""
-    entry = Node(headline_of(diagnosis) + where, functools.partial(_facts, diagnosis))
+    children = functools.cache(functools.partial(_facts, diagnosis))
+    entry = _Entry(headline_of(diagnosis) + where, children)
+    if culprit := culprit_of(diagnosis):
+        session.part(Suspicion).breach = culprit.breach
+        undo.callback(setattr, session.part(Suspicion), "breach", None)
+    (for_console := Patches()).set(builtins, IDENTIFIER, entry)
+    undo.callback(for_console.undo)
     traceback = error.__traceback__ if error else None
     positions = of_frame(frame).positions + of_traceback(traceback).positions
     for shown in {frame, *(at.frame for at in positions if at.owner is not Owner.TORCH)}:
@@ -59,42 +66,59 @@ def _remove(frame: FrameType) -> None:
         del frame.f_locals[NAME]
 
 
-def _facts(diagnosis: Diagnosis) -> dict[str, object]:
-    found = {"culprit": facts_of(diagnosis).user, **vars(facts_of(diagnosis))}
-    facts: dict[str, object] = {k: Text(str(found[k])) for k in _FACTS if found[k] is not None}
+def _facts(diagnosis: Diagnosis) -> list[Child]:
+    facts = facts_of(diagnosis)
+    found = {"culprit": facts.user, **vars(facts)}
+    shown = {name: Text(str(found[name])) for name in _TEXTS if found[name] is not None}
+    numbers = {name: found[name] for name in ("value", "position") if found[name] is not None}
+    return [
+        *(attribute(name, fact) for name, fact in {**shown, **numbers}.items()),
+        *_frames(diagnosis),
+        attribute("report", Text(str(diagnosis))),
+        attribute("replay", Text("evaluate saferepr.replay()")),
+    ]
+
+
+def _frames(diagnosis: Diagnosis) -> Iterator[Child]:
+    """Innermost first. Functions of the same name are numbered."""
+    seen: list[str] = []
     for frame in reversed(variables.at_culprit(diagnosis)):
+        seen.append(function := frame.location.function)
+        title = function if seen.count(function) == 1 else f"{function} {seen.count(function)}"
         kept = {
             name: value
             for name, value in frame.values.items()
             if type(value) is Container or not is_missing(value)
         }
         steps = ", ".join(f"{name} = {value}" for name, value in kept.items() if type(value) is int)
-        facts.setdefault(
-            f"then, in {frame.location.function}",
-            Node(steps[:200] or frame.location.short, functools.partial(_then, kept)),
-        )
-    return {**facts, "report": str(diagnosis), "replay": Text("evaluate saferepr.replay()")}
+        children = functools.cache(functools.partial(_then, kept))
+        entry = _Entry(steps[:200] or frame.location.short, children)
+        yield Child(f"then, in {title}", entry, f"{{}}.{frame_identifier(title)}")
 
 
-def _then(values: Mapping[Any, object]) -> dict[str, object]:
-    return {_label(name, value): _noted(value) for name, value in values.items()}
+def frame_identifier(title: str) -> str:
+    return "in_" + "_".join(re.findall(r"\w+", title))
 
 
-def _label(name: object, value: object) -> str:
-    is_present_state = type(value) is not Container and may_have_changed(value)
-    return f"{name} {MAY_HAVE_CHANGED}" if is_present_state else str(name)
-
-
-def _noted(value: object) -> object:
-    if type(value) is View:
-        return Node(describe(value), functools.partial(_copy_of, value))
-    if type(value) is Container:
-        items = dict(zip(value.keys or range(len(value.items)), value.items, strict=True))
-        return Node(describe_noted(value), functools.partial(_then, items))
-    return Text(describe(value)) if is_missing(value) else value
-
-
-def _copy_of(view: View) -> dict[str, object]:
+def _then(values: Mapping[str, object]) -> list[Child]:
     with plain_torch():
-        values = sources.noted_values(view) if view.span <= _LARGEST_COPY else None
-    return {} if values is None else {"cpu": values}
+        return [
+            Child(_label(name, value), _usable(value), f"{{}}.{name}")
+            for name, value in values.items()
+        ]
+
+
+def _label(name: str, value: object) -> str:
+    return f"{name} {MAY_HAVE_CHANGED}" if may_have_changed(value) else name
+
+
+def _usable(value: object) -> object:
+    """A note as an object that expressions can work with. It runs none of the user's code."""
+    if type(value) is Container:
+        items = [_usable(item) for item in value.items]
+        if value.keys is not None:
+            return dict(zip(value.keys, items, strict=True))
+        return tuple.__new__(value.cls, items) if issubclass(value.cls, tuple) else items
+    if type(value) is View and (tensor := sources.noted_tensor(value)) is not None:
+        return tensor
+    return Text(describe(value)) if type(value) is View or is_missing(value) else value

@@ -1,82 +1,89 @@
-"""What a debugger's variables view shows for tensors, and for the objects that hold them."""
+"""What a debugger's variables view shows for tensors, modules, and the objects that hold them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from _pydevd_bundle import pydevd_xml
+from _pydevd_bundle.pydevd_resolver import defaultResolver
 
 from saferepr._contain import contained
-from saferepr._debugger.fault_entry import Node
-from saferepr._device.interface import Health
-from saferepr._errors import SafereprError
-from saferepr._evidence import sources
-from saferepr._recorder.views import plain_torch
-from saferepr._render.children import Text, children_of
+from saferepr._debugger.expressions import ATTRIBUTES, expression_of
+from saferepr._render.children import Child, Node, Text, attribute, children_of, children_of_module
 from saferepr._render.describe import describe, is_holder, is_tensor_or_storage, shows_a_tensor
+from saferepr._render.line import WIDE
 from saferepr._state import session
 
+_IN_FULL = ("repl", "clipboard")
 
-class Lines:
+
+def add_providers() -> None:
+    handler = pydevd_xml._TYPE_RESOLVE_HANDLER
+    if not handler._initialized:
+        handler._initialize()
+    # The first that can provide wins, and PyCharm has one of its own for tensors.
+    handler._str_providers.insert(0, _Lines())
+    handler._resolve_providers.insert(0, _Children())
+    handler._type_to_str_provider_cache.clear()
+    handler._type_to_resolver_cache.clear()
+    handler._default_type_map.insert(0, (Text, None))  # It has no children.
+
+
+class _Lines:
     """Holders are covered too: PyCharm would sort a set of tensors, which compares them."""
 
     def can_provide(self, cls: Any, name: str) -> bool:
-        return isinstance(cls, type) and (is_tensor_or_storage(cls) or is_holder(cls))
+        return isinstance(cls, type) and (
+            is_tensor_or_storage(cls) or is_holder(cls) or issubclass(cls, (torch.nn.Module, Text))
+        )
 
-    def get_str(self, value: Any, *_: object) -> str | None:
-        """None leaves it to the debugger."""
+    def get_str(self, value: Any, is_trimmed: bool = True) -> str | None:
+        """None leaves it to the debugger, which is what the console and Copy Value want."""
+        if type(value) is Text:
+            return value.text
         with contained("the variables view"):
-            if session.settings.mode and shows_a_tensor(value):
-                return describe(value)
+            is_ours = isinstance(value, torch.nn.Module) or shows_a_tensor(value)
+            if session.settings.mode and is_trimmed and is_ours:
+                return describe(value, WIDE)
         return None
 
+    def get_str_in_context(self, value: Any, context: str) -> str | None:
+        return self.get_str(value, context not in _IN_FULL)
 
-class Children:
+
+class _Children:
     def can_provide(self, cls: Any, name: str) -> bool:
-        return isinstance(cls, type) and issubclass(cls, (torch.Tensor, Node))
+        return isinstance(cls, type) and issubclass(cls, (torch.Tensor, torch.nn.Module, Node))
 
-    def get_dictionary(self, value: torch.Tensor | Node) -> dict[str, Any]:
-        with contained("the variables view"):
-            return value.children() if isinstance(value, Node) else children_of(value)
-        return {"error": Text("saferepr cannot expand this")}
+    def get_dictionary(self, value: object) -> dict[str, object]:
+        return {child.name: child.value for child in _children(value)}
 
     def get_contents_debug_adapter_protocol(
-        self, value: torch.Tensor | Node, fmt: object = None
-    ) -> list[tuple[str, Any, str | None]]:
-        """As `get_dictionary`, but in order, and with the suffix that reaches each."""
-        children = self.get_dictionary(value).items()
-        real = ("shape", "dtype", "device", "grad", "grad_fn", "requires_grad")
-        return [(name, child, f".{name}" if name in real else None) for name, child in children]
+        self, value: object, fmt: object = None
+    ) -> list[tuple[str, object, object]]:
+        """As `get_dictionary`, with what makes each one's expression from its parent's."""
+        return [
+            (name, child, template and functools.partial(expression_of, template))
+            for name, child, template in _children(value)
+        ]
 
-    def resolve(self, value: torch.Tensor | Node, name: str) -> Any:
+    def resolve(self, value: object, name: str) -> object:
         return self.get_dictionary(value).get(name)
 
 
-def _readable(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    with plain_torch():
-        if sources.health_of(value.device) is not Health.DEAD:
-            return value
-        if (values := sources.values_of(value)) is None:
-            raise SafereprError(f"there are no values to show: {describe(value)}")
-        return values.float() if values.dtype == torch.bfloat16 else values
+def _children(value: object) -> list[Child]:
+    with contained("the variables view"):
+        if isinstance(value, Node):
+            return value.expand()
+        stock = Child(ATTRIBUTES, Node("", functools.partial(_stock_children, value)), "{}")
+        if session.settings.mode and isinstance(value, torch.Tensor):
+            return [*children_of(value), stock]
+        if session.settings.mode and isinstance(value, torch.nn.Module):
+            return [*children_of_module(value), stock]
+    return _stock_children(value)
 
 
-def on_cpu(convert: Callable[..., str]) -> Callable[..., str]:
-    return functools.wraps(convert)(lambda tensor, *args: convert(_readable(tensor), *args))
-
-
-class EvaluatingOnCpu:
-    """Stands for the module through which PyCharm's table view evaluates its expression."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def eval_in_context(self, *args: Any, **kwargs: Any) -> Any:
-        return _readable(self._module.eval_in_context(*args, **kwargs))
+def _stock_children(value: object) -> list[Child]:
+    return [attribute(*found) for found in defaultResolver.get_dictionary(value).items()]

@@ -21,7 +21,7 @@ from saferepr._recorder.notes import Container
 from saferepr._recorder.stack import STEP_NAMES
 from saferepr._recorder.views import View, plain_torch
 from saferepr._render.describe import describe
-from saferepr._render.line import dtype_name
+from saferepr._render.numbers import dtype_name
 from saferepr._rules.requirements import Breach
 from saferepr._text import counted
 

@@ -20,6 +20,7 @@ Source = Literal["live", "rescued", "witnessed", "unsure", "uncomputed", "lost"]
 _WORST_FIRST: tuple[Source, ...] = ("uncomputed", "lost", "unsure", "witnessed", "rescued", "live")
 _BUSY_SECONDS = 1.0
 WAY_OUT = "guard mode keeps the device alive"
+_NOTED = "_saferepr_noted"
 _GONE = "it may have been freed or overwritten since"
 
 
@@ -76,6 +77,8 @@ def fallback(view: View, failed: Access, error: UnreadableError) -> Access:
 
 def access_to(tensor: torch.Tensor, view: View) -> Access:
     """Reads nothing yet."""
+    if hasattr(tensor.untyped_storage(), _NOTED):
+        return access_to_noted(view)
     device = devices.device_for(view.device)
     if device and device.health(_BUSY_SECONDS) is Health.DEAD and (evidence := gather()):
         # A later tensor may lie where the witnessed operand did.
@@ -106,6 +109,18 @@ def access_to_noted(view: View) -> Access:
     if not _predates_culprit(evidence, device, view):
         return Access("lost", reason=_GONE)
     return _frozen(evidence, device, view, _source_by_age(evidence, device, view))
+
+
+def noted_tensor(view: View) -> torch.Tensor | None:
+    """A dead tensor over the memory of a noted view, with the values that it had then."""
+    if not (view.span and access_to_noted(view).read) or view.is_neg:
+        return None
+    memory = _torch.storage_at(view.address, view.device, view.span)
+    setattr(memory, _NOTED, True)
+    tensor = torch.empty(0, dtype=view.dtype, device=view.device)
+    # With `data`, setting its memory does not count as a write.
+    tensor = tensor.set_(memory, 0, view.shape, view.strides or ()).data
+    return tensor.conj() if view.is_conj else tensor
 
 
 def _allocated_before(device: Device, view: View, moment: int | None) -> bool | None:
@@ -162,10 +177,6 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_cpu:
         return tensor.detach()
     return _load(view, access_to(tensor, view))
-
-
-def noted_values(view: View) -> torch.Tensor | None:
-    return _load(view, access_to_noted(view))
 
 
 def _load(view: View, access: Access) -> torch.Tensor | None:

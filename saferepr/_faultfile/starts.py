@@ -24,10 +24,10 @@ from saferepr._places import Location, Owner, Place, users_location
 from saferepr._recorder.call import Call
 from saferepr._recorder.views import View
 from saferepr._recover.tensor_table import CHECKED, NEEDED, SHOWN, TensorTable
+from saferepr._rewind.outline import NO_STATEMENTS
 from saferepr._text import one_line
 
 _MOST_FRAMES = 3
-_NO_STATEMENTS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 @dataclass
@@ -79,9 +79,7 @@ def _current_autocast() -> torch.dtype | None:
 def _has_statements(scope: Scope) -> bool:
     is_function = scope.code.co_flags & inspect.CO_OPTIMIZED
     return (
-        scope.code.co_name not in _NO_STATEMENTS
-        if is_function
-        else scope.code.co_name == "<module>"
+        scope.code.co_name not in NO_STATEMENTS if is_function else scope.code.co_name == "<module>"
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +17,7 @@ from saferepr._interrupts import ours
 Read = Callable[[int, memoryview], None]
 
 _SPARSE_SPAN = 1 << 20  # A longer span that is mostly gaps is read in parts.
+_BLOCK_ELEMENTS = 1 << 20
 
 
 @contextmanager
@@ -32,6 +33,15 @@ def host_bytes(size: int) -> tuple[torch.Tensor, memoryview]:
     with torch.inference_mode(False):
         tensor = torch.empty(size, dtype=torch.uint8, device="cpu")
     return tensor, memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+
+
+def leading_slices(shape: Sequence[int], most: int) -> tuple[slice, ...]:
+    """They select the first elements: as many whole rows as fit in `most`, or part of one."""
+    slices: list[slice] = []
+    for size in reversed(shape):
+        slices.insert(0, slice(max(1, min(size, most))))
+        most //= max(size, 1)
+    return tuple(slices)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -101,6 +111,33 @@ class View:
             other.address - self.span < self.address < other.address + other.span
         )
 
+    def part(self, *indices: int | slice) -> View:
+        """As indexing a tensor with these, whose integers must be in range and not negative."""
+        address, shape, strides = self.address, [], []
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides or (), strict=True)):
+            index = indices[axis] if axis < len(indices) else slice(None)
+            if isinstance(index, slice):
+                kept = range(size)[index]
+                index = kept.start
+                shape.append(len(kept))
+                strides.append(stride * kept.step)
+            address += index * stride * self.itemsize
+        return replace(self, address=address, shape=tuple(shape), strides=tuple(strides))
+
+    def blocks(self, most: int = _BLOCK_ELEMENTS) -> Iterator[View]:
+        """All its elements, in parts that are small enough to load."""
+        if self.elements <= most:
+            yield self
+            return
+        axis = self._outermost_axis()
+        step = max(1, most // (self.elements // self.shape[axis]))
+        for start in range(0, self.shape[axis], step):
+            yield from self.part(*[slice(None)] * axis, slice(start, start + step)).blocks(most)
+
+    def _outermost_axis(self) -> int:
+        strides = self.strides or ()
+        return max(range(len(strides)), key=lambda axis: (self.shape[axis] > 1, strides[axis]))
+
     def over(self, memory: Any, offset: int = 0) -> torch.Tensor:
         """A CPU tensor like this one, `offset` bytes into the storage `memory`."""
         with torch.inference_mode(False):
@@ -132,10 +169,8 @@ class View:
         if self.span <= _SPARSE_SPAN:
             target.copy_(self.load(read))
             return
-        strides = self.strides or ()
-        axis = max(range(len(strides)), key=lambda axis: strides[axis] * (self.shape[axis] > 1))
-        half = self.shape[axis] // 2
-        for start, size in ((0, half), (half, self.shape[axis] - half)):
-            part = target.narrow(axis, start, size)
-            address = self.address + start * strides[axis] * self.itemsize
-            replace(self, address=address, shape=tuple(part.shape))._load_in_parts(read, part)
+        axis = self._outermost_axis()
+        middle = self.shape[axis] // 2
+        for half in (slice(middle), slice(middle, None)):
+            index = (*[slice(None)] * axis, half)
+            self.part(*index)._load_in_parts(read, target[index])

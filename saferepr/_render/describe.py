@@ -14,7 +14,8 @@ from saferepr._evidence.recall import GONE, may_have_changed
 from saferepr._interrupts import ours
 from saferepr._recorder.notes import UNKNOWN, Container
 from saferepr._recorder.views import View
-from saferepr._render.line import view_line
+from saferepr._render.line import NARROW, view_line
+from saferepr._render.modules import module_line
 from saferepr._render.reprs import line_of, with_one_line_reprs
 from saferepr._text import MAY_HAVE_CHANGED, one_line
 
@@ -25,7 +26,10 @@ _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
-def describe(value: object) -> str:
+def describe(value: object, width: int = NARROW) -> str:
+    """`width` applies to a lone tensor."""
+    if issubclass(type(value), torch.Tensor):
+        return line_of(value, width)
     return with_one_line_reprs(lambda: _describe(value, (), _LONGEST))
 
 
@@ -85,6 +89,8 @@ def _describe(value: Any, parents: tuple[int, ...], room: int) -> str:
     try:
         if is_tensor_or_storage(cls):
             return line_of(value)
+        if issubclass(cls, torch.nn.Module):
+            return module_line(value)
         if cls is View:
             return view_line(value)
         if cls is Container:
@@ -96,7 +102,9 @@ def _describe(value: Any, parents: tuple[int, ...], room: int) -> str:
         hidden = id(value) in parents or len(parents) >= _DEEPEST
         parts = ["…"] if hidden else list(_parts(items, (*parents, id(value)), room))
         return _enclose(value, parts)
-    except ours(Exception, SystemExit) as error:  # The object's own code failed.
+    except KeyboardInterrupt:
+        raise
+    except ours(BaseException) as error:  # The object's own code failed.
         return f"<{cls.__name__} whose repr raised {type(error).__name__}>"
 
 

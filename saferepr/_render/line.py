@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,18 +13,24 @@ from saferepr._device.interface import Health, UnreadableError
 from saferepr._evidence import sources
 from saferepr._evidence.sources import Access
 from saferepr._interrupts import ours
-from saferepr._recorder.views import View, plain_torch
+from saferepr._recorder.views import Read, View, leading_slices, plain_torch
+from saferepr._render.numbers import dtype_name, list_text, non_finite_in
+from saferepr._render.rows import rows_text
 from saferepr._state import session
 from saferepr._text import counted
 
-_SHOWN = 6
-_LONGEST_READ = 1 << 16
+# A tensor with up to this many values is shown whole. A longer one shows a third as many.
+NARROW, WIDE = 24, 96
+
+_MOST_SCANNED, _LONGEST_READ = 4096, 256 << 10
 _BUSY_SECONDS = 0.5
 _STATES = {
     "rescued": "value at the fault",
     "witnessed": "value copied just before the fault",
     "uncomputed": "never computed",
 }
+
+_Show = Callable[[View, Read], str]
 
 
 class _Patience:
@@ -34,23 +39,28 @@ class _Patience:
     spent_until = 0.0
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def tensor_line(tensor: torch.Tensor, width: int = NARROW) -> str:
+    return _tensor_text(tensor, lambda view, read: first_values(view, read, width))
 
 
-def number_text(number: Any) -> str:
-    if isinstance(number, complex):
-        return f"{number.real:.4g}{number.imag:+.4g}j"
-    return repr(float(f"{number:.4g}")) if isinstance(number, float) else repr(number)
+def tensor_in_rows(tensor: torch.Tensor) -> str:
+    """What stands in for torch's repr: the line if that shows as much, or else torch's rows."""
+
+    def show(view: View, read: Read) -> str:
+        if view.elements <= NARROW and view.elements == (view.shape or (1,))[-1]:
+            return first_values(view, read, NARROW)
+        return f"=\n{rows_text(view, read)}" if view.elements else "= []"
+
+    return _tensor_text(tensor, show)
 
 
-def tensor_line(tensor: torch.Tensor) -> str:
+def _tensor_text(tensor: torch.Tensor, show: _Show) -> str:
     with plain_torch():
         if torch.nn.parameter.is_lazy(tensor):
             return f"{type(tensor).__name__} {dtype_name(tensor.dtype)} {tensor.device} (no values)"
         shape = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
         words = [f"{type(tensor).__name__}[{shape}]", dtype_name(tensor.dtype), str(tensor.device)]
-        return " ".join([*words, *_autograd(tensor), _contents(tensor)])
+        return " ".join([*words, *_autograd(tensor), _contents(tensor, show)])
 
 
 def view_line(view: View) -> str:
@@ -59,7 +69,7 @@ def view_line(view: View) -> str:
         head = f"Tensor{list(view.shape)} {dtype_name(view.dtype)} {view.device}"
         if view.device.type == "cpu":
             return f"{head} (its values then were not kept)"
-        return f"{head} {_values(view, sources.access_to_noted(view))}"
+        return f"{head} {_values(view, sources.access_to_noted(view), first_values)}"
 
 
 def storage_line(storage: Any) -> str:
@@ -67,7 +77,7 @@ def storage_line(storage: Any) -> str:
         memory, dtype = _torch.untyped(storage), getattr(storage, "dtype", torch.uint8)
         tensor = torch.empty(0, dtype=dtype, device=memory.device).set_(memory)
         head = f"{type(storage).__name__}[{tensor.numel()}] {dtype_name(dtype)} {tensor.device}"
-        return f"{head} {_contents(tensor, written=False)}"
+        return f"{head} {_contents(tensor, first_values, written=False)}"
 
 
 def _autograd(tensor: torch.Tensor) -> list[str]:
@@ -80,7 +90,7 @@ def _autograd(tensor: torch.Tensor) -> list[str]:
     return ["requires_grad"] if tensor.requires_grad else []
 
 
-def _is_busy(device: torch.device) -> bool:
+def is_busy(device: torch.device) -> bool:
     patience = session.part(_Patience)
     wait = _BUSY_SECONDS if time.monotonic() > patience.spent_until else 0.0
     if busy := sources.health_of(device, wait) is Health.BUSY:
@@ -88,33 +98,37 @@ def _is_busy(device: torch.device) -> bool:
     return busy
 
 
-def _contents(tensor: torch.Tensor, written: bool = True) -> str:
+def _contents(tensor: torch.Tensor, show: _Show, written: bool = True) -> str:
     if tensor.is_meta:
         return "(no values)"
-    if _is_busy(tensor.device):
+    if is_busy(tensor.device):
         return "(device busy)"
     if view := View.of(tensor):
         written = written and _torch.writes_to(tensor) > 0
-        return _values(view, sources.access_to(tensor, view), written)
+        return _values(view, sources.access_to(tensor, view), show, written)
     if parts := sources.parts_of(tensor):
         layout = str(tensor.layout).removeprefix("torch.")
         holder = (
             "wrapping" if layout == "strided" and not tensor.is_nested else f"{layout}, storing"
         )
-        return f"{holder} {counted(parts[0].numel(), 'value')} {_contents(parts[0])}"
+        return f"{holder} {counted(parts[0].numel(), 'value')} {_contents(parts[0], show)}"
     if sources.health_of(tensor.device) is Health.DEAD:
         return "(device lost; unreadable: it is not a dense tensor)"
     if tensor.is_quantized:
-        first = tensor[(slice(_SHOWN),) * tensor.dim()].dequantize().cpu().flatten()
-        return f"= {_list_text(first[:_SHOWN].tolist(), tensor.numel(), tensor.dim())}"
+        first = tensor[leading_slices(tensor.shape, NARROW)].dequantize().cpu()
+        return f"= {list_text(first, tensor.shape)}"
     return "(no values of its own)"
 
 
-def _values(view: View, access: Access, written: bool = False) -> str:
+def _values(view: View, access: Access, show: _Show, written: bool = False) -> str:
     try:
-        shown = f"= {_first_values(view, access)}" if access.read else ""
+        shown = show(view, access.read) if access.read else ""
     except UnreadableError as error:
-        return _values(view, sources.fallback(view, access, error), written)
+        return _values(view, sources.fallback(view, access, error), show, written)
+    except ours(RuntimeError):
+        if not _torch.packs_bits(view.dtype):
+            raise
+        shown = "= <packed bits>"
     if access.source == "live":
         return shown
     unread = "unreadable" if access.source == "lost" else access.source
@@ -124,25 +138,14 @@ def _values(view: View, access: Access, written: bool = False) -> str:
     return f"(device lost; {state}) {shown}".rstrip()
 
 
-def _first_values(view: View, access: Access) -> str:
-    assert access.read and view.strides is not None
+def first_values(view: View, read: Read, width: int = NARROW) -> str:
     if not view.elements:
-        return "[]"
-    positions = itertools.product(*(range(min(size, _SHOWN)) for size in view.shape))
-    offsets = [
-        sum(index * stride for index, stride in zip(position, view.strides, strict=True))
-        for position in itertools.islice(positions, _SHOWN)
-    ]
-    offsets = list(itertools.takewhile(lambda at: at * view.itemsize < _LONGEST_READ, offsets))
-    span = replace(view, shape=(max(offsets) + 1,), strides=(1,)).load(access.read)
-    try:
-        span = view.with_flags(span)
-        numbers = [span[offset].item() for offset in offsets]
-    except ours(RuntimeError):  # Its dtype packs bits.
-        return "<packed bits>"
-    return _list_text(numbers, view.elements, len(view.shape))
-
-
-def _list_text(numbers: list[Any], elements: int, dimensions: int) -> str:
-    text = ", ".join(map(number_text, numbers)) + (", …" if elements > len(numbers) else "")
-    return f"[{text}]" if dimensions else text
+        return "= []"
+    shown = width if view.elements <= width else width // 3
+    most = _MOST_SCANNED
+    while most > shown and view.part(*leading_slices(view.shape, most)).span > _LONGEST_READ:
+        most = max(most // 4, shown)
+    scanned = view.part(*leading_slices(view.shape, most)).values(read)
+    text = list_text(scanned[leading_slices(view.shape, shown)], view.shape)
+    flag = non_finite_in(scanned) if view.shape else None
+    return f"has {flag} = {text}" if flag else f"= {text}"

@@ -15,7 +15,7 @@ from saferepr._device import devices
 from saferepr._device.interface import Health
 from saferepr._interrupts import ours
 from saferepr._patches import Patches
-from saferepr._render.line import storage_line, tensor_line
+from saferepr._render.line import NARROW, storage_line, tensor_in_rows, tensor_line
 from saferepr._state import session
 from saferepr._untraced import untraced
 
@@ -47,11 +47,18 @@ class _Reprs:
                 _patches.wrap(cls, name, functools.partial(_safe, is_repr=name != "__format__"))
 
 
-def line_of(value: Any) -> str:
+def line_of(value: Any, width: int = NARROW) -> str:
     """Never raises an error of its own."""
     with contained("the safe display"):
-        return tensor_line(value) if isinstance(value, torch.Tensor) else storage_line(value)
+        return tensor_line(value, width) if isinstance(value, torch.Tensor) else storage_line(value)
     return f"<{type(value).__name__} that saferepr cannot show>"
+
+
+def _in_place_of_repr(value: Any) -> str:
+    with contained("the safe display"):
+        if isinstance(value, torch.Tensor):
+            return tensor_in_rows(value)
+    return line_of(value)
 
 
 def _is_dead(value: Any, wait: float) -> bool:
@@ -62,9 +69,19 @@ def _is_dead(value: Any, wait: float) -> bool:
     return False
 
 
-def _has_met_the_fault(value: object) -> bool:
-    """For the RuntimeError that is being handled."""
-    return bool(ours(RuntimeError)) and _is_dead(value, 0.0)
+def _is_the_devices(error: RuntimeError, value: object) -> bool:
+    """Whether the error that is being handled comes of a dead device, or of a full one."""
+    is_full = isinstance(error, torch.cuda.OutOfMemoryError)
+    return bool(ours(RuntimeError)) and (is_full or _is_dead(value, 0.0))
+
+
+def _needs_help(value: object, is_repr: bool) -> bool:
+    # Torch's repr formats every element, and a probe for each would double its cost.
+    if not (is_repr or devices.any_known_dead()):
+        return False
+    # Within `rescued()`, torch can format a dead number itself.
+    is_rescued = not is_repr and torch.overrides.has_torch_function((value,))
+    return not is_rescued and _is_dead(value, _BUSY_SECONDS)
 
 
 def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
@@ -74,18 +91,15 @@ def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
         describing = threading.get_ident() in reprs.describing
         if not (reprs.are_on or describing):
             return original(self, *args, **kwargs)
-        # Torch's repr formats every element, and a probe for each would double its cost.
-        is_worth_a_probe = is_repr or untraced(devices.any_known_dead)
-        if (describing and is_repr) or (
-            is_worth_a_probe and untraced(_is_dead, self, _BUSY_SECONDS)
-        ):
+        if describing and is_repr:
             return untraced(line_of, self)
-        try:
-            return original(self, *args, **kwargs)
-        except RuntimeError:
-            if not untraced(_has_met_the_fault, self):
-                raise
-        return untraced(line_of, self)
+        if not untraced(_needs_help, self, is_repr):
+            try:
+                return original(self, *args, **kwargs)
+            except RuntimeError as error:
+                if not untraced(_is_the_devices, error, self):
+                    raise
+        return untraced(_in_place_of_repr, self)
 
     _torch.hide_from_dynamo(safe)
     return functools.wraps(original)(safe)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import inspect
-import keyword
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -18,12 +19,16 @@ from saferepr._faultfile.fault_file import FaultFile
 from saferepr._faultfile.loading import NotInThisTorchError, Tensors, dtype_named
 from saferepr._faultfile.manifest import Encoded, OperatorStart, Start
 from saferepr._faultfile.placeholder import UsedPlaceholders
+from saferepr._patches import Patches
+from saferepr._places import Location
 from saferepr._recover.copying import TensorUnpickler
+from saferepr._replay.callers import callers_of, names_for_the_console
 from saferepr._replay.inspector import HostReads, InputChanged, Inspector
 from saferepr._replay.provenance import key_of
 from saferepr._replay.span import Span
 from saferepr._rewind import frame_code
 from saferepr._rewind.outline import Outline, outline_of
+from saferepr._rewind.pauses import PAUSE, pause_functions_in
 from saferepr._rewind.soundness import Flow
 from saferepr._rules.table import operators
 from saferepr._state import session
@@ -42,8 +47,19 @@ _DECODERS: dict[str, Callable[[str], object]] = {
     "dtype": dtype_named,
 }
 
+_patches = Patches()
+
 # This is what runs a start, and its inputs by name.
 _Loaded = tuple[Callable[[], None], dict[str, object]]
+
+
+@dataclass(frozen=True)
+class Visit:
+    """How a start runs for a person: from its callers, and with pauses at some places."""
+
+    places: list[Location]
+    pause: Callable[[], None]
+    watched: Callable[[Callable[[], None]], None]
 
 
 @dataclass
@@ -71,8 +87,7 @@ class Attempt:
             raise LookupError("its source is not in the file")
         return found
 
-    def run(self, pause: Callable[[], None] | None = None) -> None:
-        """With `pause`, a frame calls it ahead of its last step, and then goes on to its end."""
+    def run(self, visit: Visit | None = None) -> None:
         diagnosis, span = self.file.manifest["diagnosis"], None
         value = diagnosis.get("value") if diagnosis else None
         if diagnosis and diagnosis["kind"] == "unknown":
@@ -82,33 +97,46 @@ class Attempt:
             span=span,
         )
         try:
-            run = untraced(self._load, pause)
+            run = untraced(self._load, visit)
             self.loaded = True
             with ExitStack() as modes:
                 untraced(self._enter_modes, modes)
                 run()
         except (Exception, SystemExit, InputChanged) as error:
             self.error = error
+        _patches.undo()
         self.placeholders = list(session.part(UsedPlaceholders))
 
-    def _load(self, pause: Callable[[], None] | None) -> Callable[[], None]:
-        tensors = Tensors(self.file)
+    def _load(self, visit: Visit | None) -> Callable[[], None]:
+        tensors, pauses = Tensors(self.file), visit.places if visit else []
+        # They load first, since each pickle defines the user's classes anew.
+        callers = callers_of(self.start, self.file, tensors) if visit else []
         if self.start["kind"] == "operator":
-            run, roots = self._load_operator(self.start, tensors)
+            run, roots = self._load_operator(self.start, tensors, pauses)
         else:
             unpickler = TensorUnpickler(
                 self.file.read(self.start["pickle"]), tensor_at=tensors.tensor_at
             )
-            is_frame = self.start["kind"] == "frame"
-            run, roots = (
-                self._load_frame(unpickler, pause) if is_frame else self._load_call(unpickler)
-            )
+            load = self._load_frame if self.start["kind"] == "frame" else self._load_call
+            run, roots = load(unpickler, pauses)
+        for caller in callers:
+            run = caller.calling(run)
+        if visit:
+            for file in (files := {at.file for at in pauses}):
+                pause_functions_in(file, pauses)
+            for name, value in {
+                **names_for_the_console(callers, files),
+                PAUSE: visit.pause,
+            }.items():
+                if not hasattr(builtins, name):
+                    _patches.set(builtins, name, value)
+            run = functools.partial(visit.watched, run)
         self._account_for(tensors, roots)
         session.part(UsedPlaceholders).clear()
         torch.manual_seed(0)
         return run
 
-    def _load_frame(self, unpickler: TensorUnpickler, pause: Callable[[], None] | None) -> _Loaded:
+    def _load_frame(self, unpickler: TensorUnpickler, pauses: list[Location]) -> _Loaded:
         home, global_values, local_values = unpickler.load()
         shown = unpickler.load()
         namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
@@ -116,19 +144,16 @@ class Attempt:
         variables = {**local_values, **shown}
         if self.outline.function is None:
             namespace.update(variables)
-        if pause:
-            namespace[frame_code.PAUSE] = pause
         assert self.start["kind"] == "frame"
         file, inclusive = self.start["location"]["file"], self.start["inclusive"]
-        code = frame_code.compile_steps(
-            self.outline, file, self.cut, variables, inclusive, bool(pause)
-        )
-        self.inspector.protected = code, self.outline.steps[-1].statement.lineno
+        code = frame_code.compile_steps(self.outline, file, self.cut, variables, inclusive, pauses)
+        if not pauses:  # A person may change what they like.
+            self.inspector.protected = code, self.outline.steps[-1].statement.lineno
         remade = Flow(self.outline.steps[self.cut :]).remade
         inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in remade}
         return frame_code.runner(code, namespace, variables.values()), inputs
 
-    def _load_call(self, unpickler: TensorUnpickler) -> _Loaded:
+    def _load_call(self, unpickler: TensorUnpickler, pauses: list[Location]) -> _Loaded:
         module, args, kwargs = unpickler.load()
         try:
             names = list(
@@ -140,9 +165,18 @@ class Attempt:
             dict(zip(names, args, strict=True)) if len(names) == len(args) else {"args": args}
         )
         variables = {"self": module, **positional, **kwargs}
-        return self._at_users_line(functools.partial(module, *args, **kwargs), variables), variables
 
-    def _load_operator(self, start: OperatorStart, tensors: Tensors) -> _Loaded:
+        def call(now: Mapping[str, Any]) -> object:
+            given = [now[name] for name in names] if len(names) == len(args) else now["args"]
+            return now["self"](*given, **{name: now[name] for name in kwargs})
+
+        return frame_code.calling_at(
+            self.start["location"], variables, call, bool(pauses)
+        ), variables
+
+    def _load_operator(
+        self, start: OperatorStart, tensors: Tensors, pauses: list[Location]
+    ) -> _Loaded:
         def decode(value: Encoded) -> object:
             if not isinstance(value, dict):
                 return [decode(item) for item in value] if isinstance(value, list) else value
@@ -156,19 +190,15 @@ class Attempt:
             raise NotInThisTorchError(start["operator"])
         arguments = {name: decode(value) for name, value in start["arguments"].items()}
         shown = {name: decode(value) for name, value in start["variables"].items()}
-        operands = {"input" if name == "self" else name: value for name, value in arguments.items()}
-        return self._at_users_line(
-            functools.partial(overload, **arguments), operands | shown
-        ), operands
+        labels = {name: "input" if name == "self" else name for name in arguments}
+        operands = {labels[name]: value for name, value in arguments.items()}
 
-    def _at_users_line(
-        self, call: Callable[[], object], variables: dict[str, object]
-    ) -> Callable[[], None]:
-        named = {
-            n: v for n, v in variables.items() if n.isidentifier() and not keyword.iskeyword(n)
-        }
-        code = frame_code.compile_call(self.start["location"], named)
-        return frame_code.runner(code, {}, [*named.values(), call])
+        def call(now: Mapping[str, Any]) -> object:
+            changed = {name: now[label] for name, label in labels.items() if label not in shown}
+            return overload(**arguments | changed)
+
+        variables = operands | shown
+        return frame_code.calling_at(start["location"], variables, call, bool(pauses)), operands
 
     def _account_for(self, tensors: Tensors, roots: dict[str, object]) -> None:
         def place(tensor: torch.Tensor) -> object:

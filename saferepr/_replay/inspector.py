@@ -59,6 +59,7 @@ class Inspector(TorchDispatchMode):
         self.stand_ins, self.unsure, self._span = Taint(), Taint(), span
         self.non_finite = NonFinite() if follow_nan else None
         self.finding: Finding | None = None
+        self.latest: Finding | None = None
         self.used_random = False
         self.inputs: set[int] = set()
         # This is the replayed frame's code, and the line before which its inputs must not change.
@@ -140,8 +141,8 @@ class Inspector(TorchDispatchMode):
             except (IndexError, RuntimeError) as refusal:
                 said = str(refusal).partition("\n")[0]
                 error = type(refusal)(f"{said} ({error})")
-        finding = Finding(name, breach, _stack(), error, *doubts, in_span, origin)
-        self.finding = self.finding or finding
+        self.latest = Finding(name, breach, _stack(), error, *doubts, in_span, origin)
+        self.finding = self.finding or self.latest
         raise error
 
 

@@ -45,6 +45,7 @@ class Search:
         self._file = file
         self._notes = list(file.manifest["skipped"])
         self._confinement = Confinement(scratch)
+        self.scratch = self._confinement.scratch
         environment.restore(file.manifest["environment"])
         make_cuda_mean_cpu()
         torch.set_default_dtype(dtype_named(file.manifest.get("default_dtype", "float32")))
@@ -54,7 +55,7 @@ class Search:
                 linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
 
     def fresh(self, start: Start, cut: int) -> Attempt:
-        self._confinement.scratch.forget()
+        self.scratch.forget()
         if start["kind"] != "operator":
             restore_options(self._file.read(OPTIONS))
         return Attempt(self._file, start, cut)
@@ -82,7 +83,7 @@ class Search:
         return best
 
     def _side_effects(self) -> list[str]:
-        written, refused = self._confinement.scratch.written, self._confinement.refused
+        written, refused = self.scratch.written, self._confinement.refused
         notes = [f"kept in a scratch folder: changes to {listed([*map(short_path, written)], 3)}"]
         return (notes if written else []) + [
             f"the replay was not allowed to {each}" for each in refused

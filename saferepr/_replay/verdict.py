@@ -69,6 +69,12 @@ def error_of(attempt: Attempt) -> BaseException | None:
     return attempt.inspector.finding.error if attempt.inspector.finding else attempt.error
 
 
+def stack_of(attempt: Attempt) -> list[Location]:
+    if finding := attempt.inspector.finding:
+        return finding.stack
+    return of_traceback(attempt.error.__traceback__).stack if attempt.error else []
+
+
 def outcome_of(attempt: Attempt) -> Outcome:
     finding, error = attempt.inspector.finding, error_of(attempt)
     if finding:
@@ -170,15 +176,13 @@ def _why_it_is_another(attempt: Attempt) -> str:
 
 def result_of(attempt: Attempt) -> Result:
     error, outcome = error_of(attempt), outcome_of(attempt)
-    finding = attempt.inspector.finding
-    stack = finding.stack if finding else of_traceback(error.__traceback__).stack if error else []
     return Result(
         outcome=outcome,
         notes=_notes(attempt, outcome),
         start=attempt.start["kind"],
         title=title_of(attempt.start),
         error=error,
-        stack=stack,
+        stack=stack_of(attempt),
         inputs=attempt.inputs,
         stand_ins=attempt.stand_ins,
         nan_origin=_nan_origin(attempt),

@@ -5,15 +5,14 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
+import keyword
 import types
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from saferepr._places import Place
+from saferepr._places import Location, Place
 from saferepr._rewind.outline import Outline, Step, own_nodes
-
-PAUSE = "__saferepr_pause__"  # The code calls this global where it should stop.
+from saferepr._rewind.pauses import PAUSE, add_pauses, statement_at
 
 
 class _ExplicitSuper(ast.NodeTransformer):
@@ -34,15 +33,6 @@ def instance_name(outline: Outline) -> str | None:
     return positional[0].arg if positional else None
 
 
-def _at(line: int, source: str) -> Any:
-    statement = ast.parse(source).body[0]
-    for node in ast.walk(statement):
-        if isinstance(node, (ast.stmt, ast.expr, ast.arg)):
-            node.lineno = node.end_lineno = line
-            node.col_offset = node.end_col_offset = 0
-    return statement
-
-
 def _nested(steps: list[Step], depth: int = 0) -> list[ast.stmt]:
     """The steps inside their `with` blocks, of which each holds all the steps from its first on."""
     outside = [step.statement for step in steps if len(step.withs) == depth]
@@ -53,14 +43,10 @@ def _nested(steps: list[Step], depth: int = 0) -> list[ast.stmt]:
     return [*outside, ast.copy_location(ast.With(block.items, _nested(inside, depth + 1)), block)]
 
 
-def _body(outline: Outline, cut: int, inclusive: bool, pause: bool) -> list[ast.stmt]:
+def _body(outline: Outline, cut: int, inclusive: bool, goes_on: bool) -> list[ast.stmt]:
     *steps, last = outline.steps[cut:]
-    line = last.statement.lineno
-    if pause:
-        # The pause is on another line, so that a debugger sees the next one begin.
-        ending = [_at(line - 1 or line + 1, f"{PAUSE}()"), *outline.rest]
-    else:
-        ending = [last.statement if inclusive else _at(line, "pass")]
+    nothing = statement_at(last.statement.lineno, "pass")
+    ending = outline.rest if goes_on else [last.statement if inclusive else nothing]
     steps += [Step(statement, last.withs) for statement in ending]
     body = copy.deepcopy(
         _nested([s for s in steps if not isinstance(s.statement, (ast.Nonlocal, ast.Global))])
@@ -68,17 +54,23 @@ def _body(outline: Outline, cut: int, inclusive: bool, pause: bool) -> list[ast.
     if any(
         isinstance(n, (ast.Break, ast.Continue)) for statement in body for n in own_nodes(statement)
     ):
-        once = _at(body[0].lineno, "for __once__ in (0,): pass")
+        once = statement_at(body[0].lineno, "for __once__ in (0,): pass")
         once.body = body
         return [once]
     return body
 
 
 def compile_steps(
-    outline: Outline, file: str, cut: int, names: Iterable[str], inclusive: bool, pause: bool
+    outline: Outline,
+    file: str,
+    cut: int,
+    names: Iterable[str],
+    inclusive: bool,
+    pauses: list[Location],
 ) -> types.CodeType:
-    """For a function, `names` become its parameters."""
-    body, function = _body(outline, cut, inclusive, pause), outline.function
+    """For a function, `names` become its parameters. With `pauses`, it runs on to the end."""
+    body, function = _body(outline, cut, inclusive, bool(pauses)), outline.function
+    add_pauses(body, file, pauses)
     if function is None:
         return _compile(body, file)
     if instance := instance_name(outline):
@@ -86,19 +78,29 @@ def compile_steps(
     own = function.body if isinstance(function.body, list) else []
     declared = [n for statement in own for n in own_nodes(statement) if isinstance(n, ast.Global)]
     kind = "async def" if isinstance(function, ast.AsyncFunctionDef) else "def"
-    definition = _at(function.lineno, f"{kind} replayed({', '.join(names)}): pass")
+    definition = statement_at(function.lineno, f"{kind} replayed({', '.join(names)}): pass")
     definition.body = [*declared, *body]
     # Inside a class of the same name, private names are mangled as they were.
-    holder = _at(function.lineno, f"class {outline.class_name or '_'}: pass")
+    holder = statement_at(function.lineno, f"class {outline.class_name or '_'}: pass")
     holder.body = [definition]
     return _named(_inner(_inner(_compile([holder], file))), getattr(function, "name", "<lambda>"))
 
 
-def compile_call(location: Place, names: Iterable[str]) -> types.CodeType:
-    """A frame at `location` that has `names` as variables and calls its last parameter."""
-    parameters = ", ".join([*names, "__call__"])
-    definition = _at(max(1, location["line"]), f"def replayed({parameters}): return __call__()")
-    return _named(_inner(_compile([definition], location["file"])), location["function"])
+def calling_at(
+    location: Place,
+    variables: Mapping[str, object],
+    call: Callable[[Mapping[str, Any]], object],
+    pauses: bool = False,
+) -> Callable[[], None]:
+    """Runs a frame at `location` that has `variables`, and gives them to `call`."""
+    named = {n: v for n, v in variables.items() if n.isidentifier() and not keyword.iskeyword(n)}
+    line, file = max(1, location["line"]), location["file"]
+    definition = statement_at(line, f"def replayed({', '.join(named)}): __call__(__variables__())")
+    if pauses:
+        definition.body.insert(0, statement_at(line - 1 or line + 1, f"{PAUSE}()"))
+    code = _named(_inner(_compile([definition], file)), location["function"])
+    namespace = {"__call__": lambda now: call({**variables, **now}), "__variables__": locals}
+    return runner(code, dict(namespace), named.values())
 
 
 def _compile(body: list[ast.stmt], file: str) -> types.CodeType:
@@ -118,17 +120,18 @@ def _named(code: types.CodeType, name: str) -> types.CodeType:
 def runner(
     code: types.CodeType, namespace: dict[str, object], values: Iterable[object]
 ) -> Callable[[], None]:
-    def replay() -> Iterator[None]:
-        """A generator, whose finished frame has no caller: a debugger's stack ends there."""
-        yield from ()
+    def replay() -> None:
         if not code.co_flags & inspect.CO_OPTIMIZED:
             exec(code, namespace)
             return
         result = types.FunctionType(code, namespace)(*values)
-        with suppress(StopIteration, StopAsyncIteration):
+        # A context manager would be one more place for a debugger to step to.
+        try:
             if code.co_flags & inspect.CO_ASYNC_GENERATOR:
                 result.asend(None).send(None)
             elif code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
                 result.send(None)
+        except (StopIteration, StopAsyncIteration):
+            return
 
-    return lambda: next(replay(), None)
+    return replay

@@ -10,6 +10,7 @@ from saferepr._diagnose.source_code import covers, parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+NO_STATEMENTS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -49,7 +50,7 @@ def outline_of(
         found = [
             (function, class_name)
             for function, class_name in _functions(tree, None)
-            if _identity(function) == (name, first_line) and _holds(function, line, column)
+            if _identity(function) == (name, first_line) and holds(function, line, column)
         ]
         if not found or (len(found) > 1 and column is None):
             return None
@@ -72,7 +73,7 @@ def _identity(function: Function) -> tuple[str, int]:
     return function.name, min([function.lineno, *(d.lineno for d in function.decorator_list)])
 
 
-def _holds(node: ast.stmt | ast.expr, line: int, column: int | None) -> bool:
+def holds(node: ast.stmt | ast.expr, line: int, column: int | None) -> bool:
     if column is None or not covers(node, line):
         return covers(node, line)
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
@@ -86,7 +87,7 @@ def _descend(
     line: int,
     column: int | None,
 ) -> bool:
-    places = [n for n, statement in enumerate(body) if _holds(statement, line, column)]
+    places = [n for n, statement in enumerate(body) if holds(statement, line, column)]
     if not places:
         return False
     statement = body[places[-1]]
@@ -95,7 +96,7 @@ def _descend(
         if any(isinstance(n, (ast.Yield, ast.YieldFrom, ast.Await)) for n in own_nodes(earlier)):
             outline.steps.clear()  # Other code has run since.
     for block, follows_on in _blocks(statement):
-        if any(_holds(inner, line, column) for inner in block):
+        if any(holds(inner, line, column) for inner in block):
             if not follows_on:
                 outline.steps.clear()
             inner_withs = (*withs, statement) if isinstance(statement, ast.With) else withs

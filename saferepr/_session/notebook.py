@@ -1,27 +1,40 @@
-"""IPython and Jupyter: the report goes under the cell's traceback."""
+"""IPython and Jupyter: the report goes under the cell's traceback, and later cells still run."""
 
 from __future__ import annotations
 
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from saferepr._contain import contained
 from saferepr._device import devices
 from saferepr._diagnose.diagnosis import Row, facts_of, report_of
 from saferepr._places import Cells
+from saferepr._recover.on_cpu import on_cpu
 from saferepr._session import reporter
 from saferepr._state import Attendants, session
 from saferepr._text import say
 
-_EVENT = "post_run_cell"
 _AFTER_A_FAULT: list[Row] = [
     Row("note", "the CUDA context is dead, and only a restart of the kernel brings it back"),
     Row(
         "help",
-        'first keep your work: torch.save(saferepr.recover(model.state_dict()), "rescued.pt")',
+        'first keep your work, in the next cell: torch.save(model.state_dict(), "rescued.pt")',
     ),
     Row("help", "next time, `%load_ext saferepr` stops a bad cell before it kills the context"),
 ]
+
+
+class _RunningCells:
+    """A magic such as `%%capture` runs one cell inside another."""
+
+    def __init__(self) -> None:
+        self.modes: list[ExitStack] = []
+        self.has_told_of_copies = False
+
+    def end_all(self) -> None:
+        while self.modes:
+            self.modes.pop().close()
 
 
 def _shell() -> Any:
@@ -29,9 +42,11 @@ def _shell() -> Any:
 
 
 def switch(on: bool) -> None:
-    if (shell := _shell()) is None or on == (_after_cell in shell.events.callbacks[_EVENT]):
+    if (shell := _shell()) is None or on == (shell in session.part(Attendants)):
         return
-    (shell.events.register if on else shell.events.unregister)(_EVENT, _after_cell)
+    for event, callback in (("pre_run_cell", _before_cell), ("post_run_cell", _after_cell)):
+        (shell.events.register if on else shell.events.unregister)(event, callback)
+    session.part(_RunningCells).end_all()
     (session.part(Attendants).add if on else session.part(Attendants).discard)(shell)
     session.part(Cells).learn_from(_cell_name)
 
@@ -41,7 +56,20 @@ def _cell_name(file: str) -> str | None:
     return f"cell {named[1]}" if named else None
 
 
+def _before_cell(info: object) -> None:
+    cells = session.part(_RunningCells)
+    cells.modes.append(modes := ExitStack())
+    with contained("expressions on dead tensors"):
+        if devices.any_known_dead():
+            modes.enter_context(on_cpu(say))
+            if not cells.has_told_of_copies:
+                cells.has_told_of_copies = True
+                say("saferepr: the device is dead, so cells now run on CPU copies of its tensors")
+
+
 def _after_cell(result: Any) -> None:
+    if running := session.part(_RunningCells).modes:
+        running.pop().close()
     with contained("the report"):
         error = result.error_in_exec if result else None
         # A cell that went well pays nothing, unless showing a tensor has met the fault.

@@ -1,17 +1,24 @@
-"""Keeps pdb, and the debuggers that are built on it, from stepping into saferepr."""
+"""pdb, and the debuggers that are built on it, step over saferepr and compute on dead tensors."""
 
 from __future__ import annotations
 
 import bdb
 import functools
 from collections.abc import Callable
-from types import FrameType
+from contextlib import ExitStack
+from types import FrameType, ModuleType
 
+from saferepr._contain import contained
 from saferepr._patches import Patches
 from saferepr._places import PACKAGE
-from saferepr._untraced import untraced
+from saferepr._recover.on_cpu import on_cpu
+from saferepr._state import session
+from saferepr._text import say
+from saferepr._untraced import after_import, untraced
 
 _StopHere = Callable[[bdb.Bdb, FrameType], bool]
+
+_BUSY_SECONDS = 0.5
 
 _patches = Patches()
 
@@ -19,6 +26,24 @@ _patches = Patches()
 def start() -> None:
     """It is never undone, since the wrappers around the operators stay too."""
     _patches.wrap(bdb.Bdb, "stop_here", _passing_over_saferepr)
+    after_import("pdb", _wrap_the_prompt)
+
+
+def _wrap_the_prompt(pdb: ModuleType) -> None:
+    for name in ("onecmd", "_getval_except"):  # The second evaluates what `display` shows.
+        _patches.wrap(pdb.Pdb, name, _on_copies)
+
+
+def _on_copies(command: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(command)
+    def run(*args: object, **kwargs: object) -> object:
+        with ExitStack() as modes:
+            with contained("expressions on dead tensors"):
+                if session.settings.mode:
+                    modes.enter_context(on_cpu(say, _BUSY_SECONDS))
+            return command(*args, **kwargs)
+
+    return run
 
 
 def _passing_over_saferepr(stop_here: _StopHere) -> _StopHere:

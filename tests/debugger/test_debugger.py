@@ -32,14 +32,8 @@ ASYNC = {"PYDEVD_LOAD_VALUES_ASYNC": "True"}
 EVERY = [("debugpy", {})] + [(d, e) for d in ("pycharm", "pycharm-2024.2") for e in ({}, ASYNC)]
 
 
-def skip_if_too_old(debugger):
-    if debugger == "pycharm-2024.2" and sys.version_info >= (3, 12):
-        pytest.skip("PyCharm 2024.2's debugger is tested up to Python 3.11")
-
-
 @pytest.mark.parametrize(("debugger", "env"), EVERY)
 def test_every_view_of_a_dead_tensor_is_safe_with_no_set_up(programs, debugger, env):
-    skip_if_too_old(debugger)
     script = programs.write(HOLDERS, header="import torch\nfrom torch import nn\n")
     with debug(debugger, script, env=env) as session:
         stop, frame = run_to_uncaught(session, script)
@@ -51,7 +45,8 @@ def test_every_view_of_a_dead_tensor_is_safe_with_no_set_up(programs, debugger, 
         assert children["source"].value == "rescued"
         assert children["cpu"].value == "Tensor[3] int64 cpu = [1, 2, 12]"
         assert children["statistics"].value.startswith("min 1, max 12")
-        assert "T" not in children and "cpu" not in session.variables(variables["hidden"])
+        assert "T" in session.variables(children["all attributes"])
+        assert "cpu" not in session.variables(variables["hidden"])
         for context in ("hover", "watch", "clipboard"):
             assert IDS in session.evaluate(frame, "holders[2]", context).value
         console = session.evaluate(frame, "ids", "repl")
@@ -74,7 +69,6 @@ def test_every_view_of_a_dead_tensor_is_safe_with_no_set_up(programs, debugger, 
 
 @pytest.mark.parametrize("debugger", ["pycharm", "pycharm-2024.2"])
 def test_view_as_array_shows_the_rescued_values(programs, debugger):
-    skip_if_too_old(debugger)
     script = programs.write(HOLDERS)
     with debug(debugger, script) as session:
         _, frame = run_to_uncaught(session, script)
@@ -91,7 +85,6 @@ def test_view_as_array_shows_the_rescued_values(programs, debugger):
 
 @pytest.mark.parametrize("debugger", ["pycharm", "pycharm-2024.2"])
 def test_settrace_in_a_program_that_pycharm_did_not_start(programs, debugger):
-    skip_if_too_old(debugger)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         header = (

@@ -1,6 +1,15 @@
 import pytest
 from support import CASES
-from support.debuggers import BOTH, debug, run_to_line, run_to_uncaught, start_replay, wait_in
+from support.debuggers import (
+    ALL,
+    BOTH,
+    debug,
+    in_console,
+    run_to_line,
+    run_to_uncaught,
+    start_replay,
+    wait_in,
+)
 from support.programs import line_marked
 
 pytestmark = pytest.mark.cuda
@@ -39,7 +48,8 @@ def test_breakpoints_and_stepping_work_on_the_way_to_the_culprit(debugger):
         assert frame.line == origin + 1
         assert child.evaluate(frame, "int(features.isnan().sum())").value == "1"
         child.resume(stop)
-        assert wait_in(child, script)[1].line == line_marked(script)
+        stop, frame = wait_in(child, script)
+        assert (frame.line, stop.reason) == (line_marked(script), "step")
 
 
 @pytest.mark.parametrize("debugger", BOTH)
@@ -81,11 +91,93 @@ def test_a_second_session_on_the_fault_file_stops_on_the_culprit(programs, debug
         assert session.evaluate(frame, "(step, int(y.min()), y.is_cpu)").value == "(7, -1, True)"
 
 
-def test_pdb_stops_on_the_culprit(programs):
-    script = CASES / "small_embedding.py"
+LOOP = """
+def look_up(table, index):
+    return table[index]  # CALLEE
+
+def total(table, indices):
+    found = []
+    for place in range(4):
+        index = indices[place : place + 1]
+        found.append(table[index] + look_up(table, index * 0))  # CULPRIT
+    return sum(found)  # AFTER
+
+def main(rows):
+    table, indices = torch.arange(4.0).cuda(), torch.tensor([0, 1, 9, 2]).cuda()
+    print(total(table, indices).item())
+
+main(rows=4)
+"""
+
+
+@pytest.mark.parametrize("debugger", ALL)
+def test_the_replay_stops_in_the_iteration_that_faults_and_goes_on_once_mended(programs, debugger):
+    script = programs.write(LOOP)
+    with debug(debugger, script) as session:
+        child = start_replay(session, run_to_uncaught(session, script)[1])
+        child.run()
+        stop, frame = wait_in(child, script)
+        assert (frame.line, child.locals(frame)["place"].value) == (line_marked(script), "2")
+        in_console(child, frame, "index = torch.tensor([3])")
+        child.step_into(stop)
+        stop, frame = wait_in(child, script)
+        assert frame.line == line_marked(script, "CALLEE")
+        child.set_breakpoints(script, [line_marked(script, "AFTER")])
+        child.resume(stop)
+        stop, frame = wait_in(child, script)
+        assert child.evaluate(frame, "torch.cat(found).tolist()").value == "[0.0, 1.0, 3.0, 2.0]"
+
+
+def replay_with_pdb(programs, script, *commands):
     programs.run(script)
-    commands = "p captions[7], captions.device\nq\n"
-    done = programs.python("-m", "saferepr", "replay", "--pdb", programs.fault_file, stdin=commands)
-    assert f"small_embedding.py({line_marked(script)})forward()" in done.out
-    assert "(tensor([1420]), device(type='cpu'))" in done.out
-    assert done.status == 0
+    arguments = "-m", "saferepr", "replay", "--pdb", programs.fault_file
+    done = programs.python(*arguments, stdin="\n".join([*commands, ""]))
+    assert done.status == 0, done.err
+    return done.out.split("(Pdb) "), done.err
+
+
+def test_pdb_stops_before_the_culprit_and_then_on_its_error(programs):
+    script = programs.write(LOOP)
+    commands = "p place, index", "up", "p rows", "down", "torch.save(index, 'i.pt')", "n", "w", "q"
+    (first, values, up, rows, _, _, error, where, _), said = replay_with_pdb(
+        programs, script, *commands
+    )
+    assert f"train.py({line_marked(script)})total()" in first and values == "(2, tensor([9]))\n"
+    assert "main()" in up and rows == "4\n"
+    assert "i.pt is unchanged: a replay writes to a scratch folder" in said
+    assert "IndexError: index 9" in said and f"train.py({line_marked(script)})total()" in error
+    assert "<module>()" in where and "saferepr" not in where.replace(str(script), "")
+    assert not (programs.folder / "i.pt").exists()
+
+
+def test_in_pdb_a_mended_replay_runs_to_its_end(programs):
+    script = programs.write(LOOP)
+    (_, _, into, *_), said = replay_with_pdb(programs, script, "index[0] = 3", "s", "c")
+    assert "look_up()" in into and "ended without an error" in said
+
+
+def test_the_callers_of_a_start_are_on_the_stack_with_what_the_file_holds(programs):
+    script = programs.write("""
+        def pick(table, ids):
+            return table[ids].tolist()  # CULPRIT
+
+        def step(table, ids, options):
+            return pick(table, ids + options["shift"])
+
+        for epoch in range(3):
+            step(torch.ones(4).cuda(), torch.tensor([epoch * 3]).cuda(), {"shift": 1})
+    """)
+    commands = "up", "p ids, ids.is_cpu, options", "up", "p epoch", "up", "q"
+    (first, _, values, _, epoch, top, _), _ = replay_with_pdb(programs, script, *commands)
+    assert f"train.py({line_marked(script)})pick()" in first and "Oldest frame" in top
+    assert (values, epoch) == ("(tensor([3]), True, {'shift': 1})\n", "1\n")
+
+
+def test_an_operator_alone_can_be_mended_and_run(programs, monkeypatch):
+    script = programs.write("""
+        table = torch.ones(4).cuda()
+        batches = iter([torch.tensor([9])])
+        table.index_select(0, next(batches).cuda()).tolist()
+    """)
+    _, said = replay_with_pdb(programs, script, "index = index % 4", "c")
+    assert "ended without an error" in said

@@ -1,9 +1,12 @@
+import asyncio
 import collections
 import dataclasses
 import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.faults import cuda, kill, prepare_fault, surface
 
 import saferepr
@@ -30,14 +33,37 @@ class Opaque:
 
 LINES = [
     (lambda: torch.tensor([0.12, -0.5, 1.3]), "Tensor[3] float32 cpu = [0.12, -0.5, 1.3]"),
-    (lambda: torch.arange(12).view(3, 4).T, "Tensor[4, 3] int64 cpu = [0, 4, 8, 1, 5, 9, …]"),
+    (lambda: torch.arange(8), "Tensor[8] int64 cpu = [0, 1, 2, 3, 4, 5, 6, 7]"),
+    (lambda: torch.arange(6).view(2, 3).T, "Tensor[3, 2] int64 cpu = [[0, 3], [1, 4], [2, 5]]"),
+    (lambda: torch.arange(90).view(30, 3), "Tensor[30, 3] int64 cpu = [[0, 1, 2], [3, 4, 5], …]"),
+    (
+        lambda: torch.arange(90).view(1, 3, 30),
+        "Tensor[1, 3, 30] int64 cpu = [[[0, 1, 2, 3, 4, 5, 6, 7, …], …]]",
+    ),
+    (
+        lambda: torch.tensor([12345.678, 0.1, 1e-8, 1 / 3, 123456792]),
+        "Tensor[5] float32 cpu = [12345.678, 0.1, 1e-08, 0.33333334, 123456792.0]",
+    ),
+    (lambda: torch.tensor([123904, 0.1]).bfloat16(), "Tensor[2] bfloat16 cpu = [123904.0, 0.1001]"),
+    (
+        lambda: torch.zeros(4000).index_fill(0, torch.tensor(3000), math.nan),
+        "Tensor[4000] float32 cpu has NaN = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, …]",
+    ),
+    (
+        lambda: torch.nn.Linear(1000, 2).eval(),
+        "Linear(in_features=1000, out_features=2, bias=True): 2,002 parameters, cpu, eval",
+    ),
+    (lambda: torch.nn.Sequential(torch.nn.ReLU()), "Sequential: 0 parameters, training"),
     (lambda: torch.tensor(True), "Tensor[] bool cpu = True"),
     (lambda: torch.ones(0, 3), "Tensor[0, 3] float32 cpu = []"),
-    (lambda: torch.tensor([math.nan, -math.inf]).half(), "Tensor[2] float16 cpu = [nan, -inf]"),
+    (
+        lambda: torch.tensor([math.nan, -math.inf]).half(),
+        "Tensor[2] float16 cpu has NaN and inf = [nan, -inf]",
+    ),
     (lambda: torch.tensor([1 + 2j]).conj(), "Tensor[1] complex64 cpu = [1-2j]"),
     (
-        lambda: torch.ones(1).expand(10**9)[:, None],
-        "Tensor[1000000000, 1] float32 cpu = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, …]",
+        lambda: torch.tensor(1).expand(10**9, 1),
+        "Tensor[1000000000, 1] int64 cpu = [[1], [1], [1], [1], [1], [1], [1], [1], …]",
     ),
     (lambda: torch.nn.Parameter(torch.ones(1)), "Parameter[1] float32 cpu requires_grad = [1.0]"),
     (
@@ -101,6 +127,22 @@ def test_describe_survives_hostile_objects_and_cycles():
     assert len(saferepr.describe([[torch.ones(9)] * 1000] * 1000)) < 4000
 
 
+@pytest.mark.parametrize("error", [GeneratorExit, asyncio.CancelledError, BaseException])
+def test_describe_contains_whatever_else_a_repr_raises(error):
+    class Hostile:
+        def __repr__(self):
+            raise error
+
+    assert saferepr.describe(Hostile()) == f"<Hostile whose repr raised {error.__name__}>"
+
+
+@given(st.floats(width=32, allow_nan=False, allow_infinity=False))
+def test_a_number_that_is_shown_gives_back_the_same_value(number):
+    shown = saferepr.describe(torch.tensor(number)).rpartition("= ")[2]
+    assert torch.tensor(float(shown)).item() == number
+    assert "e" in shown or int(float(shown)) == int(number)
+
+
 def test_describe_lets_an_interrupt_through():
     class Slow:
         def __repr__(self):
@@ -117,7 +159,7 @@ def test_describe_works_inside_transforms_and_on_fake_tensors():
     torch.func.vmap(lambda x: lines.append(saferepr.describe(x)) or x)(torch.ones(2, 1))
     with FakeTensorMode():
         lines.append(saferepr.describe(torch.ones(2)))
-    assert lines[0] == "Tensor[1] float32 cpu wrapping 2 values = [1.0, 1.0]"
+    assert lines[0] == "Tensor[1] float32 cpu wrapping 2 values = [[1.0], [1.0]]"
     assert lines[1].startswith("FakeTensor[2] float32") and "=" not in lines[1]
 
 
@@ -149,7 +191,7 @@ def test_after_a_fault_every_way_to_show_a_tensor_is_safe():
     fault()
     late = weight * 2
     surface()
-    line = f"Tensor[1, 2] int64 cuda:0 {RESCUED} = [12, 977]"
+    line = f"Tensor[1, 2] int64 cuda:0 {RESCUED} = [[12, 977]]"
     assert repr(ids) == str(ids) == f"{ids}" == saferepr.describe(ids) == line
     assert f"{loss:.3f}" == f"Tensor[] float32 cuda:0 {RESCUED} = 2.5"
     assert repr(weight).endswith(f"Parameter[1] float32 cuda:0 requires_grad {RESCUED} = [0.5]")
@@ -171,6 +213,32 @@ def test_after_a_fault_every_way_to_show_a_tensor_is_safe():
     )
     assert all(line in repr(holder) and line in saferepr.describe(holder) for holder in holders)
     assert repr(torch.ones(1)) == "tensor([1.])"
+
+
+@pytest.mark.cuda
+def test_a_dead_tensor_prints_the_rows_that_torch_prints():
+    saferepr.install()
+    shapes = [(3, 4), (50,), (5000,), (64, 256), (2, 3, 700), (40, 2, 40), (4,) * 6]
+    hosts = [torch.randn(shape) * 100 for shape in shapes]
+    hosts += [torch.randint(9999, (70, 80)).T, torch.randn(900, 900).bfloat16()]
+    tensors = [host.cuda() for host in hosts]
+    kill()
+    for host, tensor in zip(hosts, tensors, strict=True):
+        head, _, rows = repr(tensor).partition("\n")
+        assert head.endswith(f"{RESCUED} =")
+        assert "".join(rows.split()) in "".join(repr(host).split())
+        assert rows.count(",") >= repr(host).count(",") - 1
+
+
+@pytest.mark.rig
+def test_on_a_full_device_repr_shows_the_tensor(monkeypatch):
+    monkeypatch.setenv("CUDARIG_MEMORY_MB", "64")
+    saferepr.install()
+    latents, kept = torch.ones(512, 1024, dtype=torch.bfloat16, device="cuda"), []
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        while True:
+            kept.append(torch.empty(1 << 19, dtype=torch.uint8, device="cuda"))
+    assert str(latents).startswith("Tensor[512, 1024] bfloat16 cuda:0 =\n[[1., 1., 1.,  ..., 1.,")
 
 
 @pytest.mark.cuda

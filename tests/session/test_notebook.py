@@ -53,8 +53,9 @@ def test_an_error_that_surfaces_cells_later_is_traced_to_its_cell():
     assert "called from cell In[4], line 1" in text(surfaced) and "later, at cell In[6]" in text(
         surfaced
     )
-    assert "only a restart" in text(surfaced) and "saferepr.recover(" in text(surfaced)
-    assert text(again) == "AcceleratorError"
+    assert "only a restart" in text(surfaced) and "torch.save(" in text(surfaced)
+    assert text(again).endswith("cells now run on CPU copies of its tensors\n3.0")
+    assert "CPU copies" not in text(shown)
     assert "= [1.0, 1.0, 1.0]" in text(shown) and "never computed" in text(shown)
     assert "&lt;b&gt;bold" in report[0].data["text/html"]
     assert text(recovered) == "tensor([1., 1., 1.])"

@@ -34,3 +34,18 @@ def test_pdb_stops_where_it_does_without_saferepr(programs, walk):
     script = programs.write(PROGRAM)
     stock = stops("watch", "off")
     assert len(stock) > 5 and stops("watch", "") == stock == stops("guard", "")
+
+
+def test_at_the_prompt_dead_tensors_compute_and_the_program_still_gets_its_error(programs):
+    script = programs.write("""
+        saferepr.install(save=False)
+        table, ids = torch.ones(4).cuda(), torch.tensor([1, 9]).cuda()
+        try:
+            table[ids].tolist()
+        except RuntimeError:
+            breakpoint()
+            ids.tolist()
+    """)
+    done = programs.python(script, stdin="p ids.max()\nids[1].item() * 2\ndisplay ids.sum()\nc\n")
+    assert all(text in done.out for text in ("tensor(9)", "18", "tensor(10)")), done.out
+    assert done.status == 1 and "ids.tolist()" in done.err and "CUDA error" in done.err

@@ -15,10 +15,13 @@ PATHS = {
     "pycharm-2024.2": FOLDER / "pydevd-pycharm-242.26775.22",
 }
 BOTH = ["debugpy", "pycharm"]
+ALL = list(PATHS)
 TIMEOUT = 120
 
 
 def path_of(debugger):
+    if debugger == "pycharm-2024.2" and sys.version_info >= (3, 12):
+        pytest.skip("PyCharm 2024.2's debugger is tested up to Python 3.11")
     if not PATHS[debugger].exists():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"{debugger} is not set up: run scripts/test")
@@ -52,6 +55,19 @@ def run_to_line(session, script, line):
 def wait_in(session, script):
     stop = session.wait_for_stop()
     return stop, next(frame for frame in session.stack(stop) if frame.file == str(script))
+
+
+def in_console(session, frame, statement):
+    """What the console shows for it. PyCharm's sends that as output, ahead of its answer."""
+    before = len(session.output)
+    return session.evaluate(frame, statement, "repl").value + session.output[before:]
+
+
+def expression_of(variable):
+    """What Add to Watch and Copy Value evaluate. PyCharm joins the names on the way with dots."""
+    return (
+        ".".join(variable.path[1:]) if hasattr(variable, "path") else variable.raw["evaluateName"]
+    )
 
 
 def start_replay(session, frame, expression="saferepr.replay()"):

@@ -7,12 +7,15 @@ import errno
 import io
 import os
 import shutil
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 # These may be opened for writing. /dev/stdout is not one, since it may stand for a user's log.
 DEVICES = (os.devnull, "/dev/tty")
 
 _LARGEST_COPY = 256 << 20  # A larger file that is appended to starts empty.
+_HOUSEKEEPERS = ("importlib._bootstrap", "_frozen_importlib", "torch._inductor", "triton")
 _FOLDER = 0o040000
 _stat, _mkdir, _remove, _rmdir, _open = os.stat, os.mkdir, os.remove, os.rmdir, io.open
 
@@ -45,6 +48,12 @@ def _holds_file(folder: str, status: os.stat_result) -> bool:
     )
 
 
+def _is_housekeeping() -> bool:
+    """Whether a library is setting itself up, or torch is seeing to its caches."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(str(module).startswith(_HOUSEKEEPERS) for module in modules)
+
+
 def is_device(path: object) -> bool:
     return isinstance(path, (str, bytes, os.PathLike)) and os.fsdecode(path) in DEVICES
 
@@ -52,7 +61,9 @@ def is_device(path: object) -> bool:
 class Scratch:
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
-        self.written: list[str] = []
+        self.written: list[str] = []  # These are the paths that the replayed code has changed.
+        self._has_files = False
+        self.on_first_write: Callable[[str, str], None] = lambda real, shadow: None
         self._deleted: set[str] = set()
 
     def holds(self, path: Any) -> bool:
@@ -69,7 +80,7 @@ class Scratch:
         return real, os.path.join(self.root, "files", real.replace(":", "").lstrip("\\/"))
 
     def for_reading(self, path: Any) -> Any:
-        if not self.written or self._needs_no_shadow(path):
+        if not self._has_files or self._needs_no_shadow(path):
             return path
         real, shadow = self._paths(path)
         kind = _kind(shadow)
@@ -94,8 +105,10 @@ class Scratch:
                     with _open(real, "rb") as original:
                         shutil.copyfileobj(original, copy)
         self._deleted.discard(real)
-        if real not in self.written:
+        self._has_files = True
+        if real not in self.written and not _is_housekeeping():
             self.written.append(real)
+            self.on_first_write(real, shadow)
         return shadow
 
     def for_opening(self, path: Any, keep: bool) -> Any:
@@ -117,5 +130,6 @@ class Scratch:
     def forget(self) -> None:
         """Each attempt starts from the user's files as they are."""
         self.written.clear()
+        self._has_files = False
         self._deleted.clear()
         remove_folder(os.path.join(self.root, "files"))

@@ -1,0 +1,156 @@
+"""What a person does at a stop, from the first look to the replay."""
+
+import re
+
+import pytest
+from support.debuggers import (
+    ALL,
+    debug,
+    expression_of,
+    in_console,
+    run_to_line,
+    run_to_uncaught,
+    start_replay,
+    wait_in,
+)
+from support.programs import line_marked
+
+pytestmark = pytest.mark.cuda
+
+BERT = """
+import transformers
+V = 1000
+
+def loss_of(model, batch):
+    return model(**batch).loss  # CULPRIT
+
+def train():
+    config = transformers.BertConfig(
+        vocab_size=V, hidden_size=8, num_hidden_layers=1, num_attention_heads=1,
+        intermediate_size=8)
+    model = transformers.BertForSequenceClassification(config).cuda()
+    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0, "one": 1, "two": 2})
+    for step in range(2):
+        ids = torch.arange(64 * 256).view(64, 256) % V
+        ids[41, 97] = 1420 if step else 5
+        ids, labels = ids.cuda(), (torch.arange(64) % 2).cuda()
+        loss = loss_of(model, {"input_ids": ids, "labels": labels})
+        loss.backward()
+        print(loss.item())
+
+train()
+"""
+WATCHES = {
+    "ids.max()": "Tensor[] int64 cpu = 1420",
+    "labels.unique()": "Tensor[2] int64 cpu = [0, 1]",
+    "(ids >= V).nonzero()": "Tensor[1, 2] int64 cpu = [[41, 97]]",
+    "ids[3].tolist()[:2]": "[768, 769]",
+    "ids[41, 97].item()": "1420",
+    "int(ids.cpu().numpy().max())": "1420",
+    "tokenizer.decode(ids[0, 1:3]) == 'one two'": "True",
+    "bool(model.classifier.weight.grad.norm() > 0)": "True",
+    "tuple(model(ids.clamp(max=V - 1)).logits.shape)": "(64, 2)",
+    "ids.device.type == 'cuda'": "True",
+    "cuda_fault.in_loss_of.batch['input_ids'][41, 97].item()": "1420",
+}
+
+
+def descend(session, variable, *names):
+    for name in names:
+        variable = session.variables(variable)[name]
+    return variable
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize("debugger", ALL)
+def test_one_bad_token_in_a_batch_of_a_tiny_bert(programs, debugger):
+    script = programs.write(BERT)
+    options = {"justMyCode": False} if debugger == "debugpy" else {}
+    with debug(debugger, script, **options) as session:
+        stop, _ = run_to_uncaught(session, script)
+        frame = next(frame for frame in session.stack(stop) if frame.name == "train")
+        variables = session.locals(frame)
+        assert {e: session.evaluate(frame, e).value for e in WATCHES} == WATCHES
+        assert "tensor(1420)" in in_console(session, frame, "ids.max()")
+        assert "never computed" in session.evaluate(frame, "loss.item()").value
+        assert ".clone()" in in_console(session, frame, "ids[0, 0] = 1")
+        assert re.search(r"\[ *0, +1, +2, .*\],\n \[256,", in_console(session, frame, "ids"))
+        assert session.evaluate(frame, "labels", "clipboard").value.count("1") >= 32
+
+        assert variables["model"].value.endswith("parameters, cuda:0, training")
+        assert next(iter(session.variables(variables["model"]))) == "bert"
+        assert next(iter(session.variables(variables["ids"]))) == "[41, 97] (breaks the rule)"
+        reached = {
+            ("ids", "[41, 97] (breaks the rule)"): "= 1420",
+            ("ids", "values", "[41]", "[0:100]", "[97]"): "= 1420",
+            ("ids", "all attributes", "T"): "Tensor[256, 64]",
+            ("model", "bert", "encoder", "layer", "0"): "BertLayer: ",
+            ("CUDA fault", "then, in train", "step"): "1",
+            ("CUDA fault", "then, in train", "ids", "values", "[0]"): "= [0, 1, 2,",
+        }
+        for (first, *names), text in reached.items():
+            child = descend(session, variables[first], *names)
+            assert text in session.evaluate(frame, expression_of(child)).value, names
+        for child in session.variables(variables["CUDA fault"]).values():
+            assert session.evaluate(frame, expression_of(child), "clipboard").value == child.value
+
+        replay = start_replay(session, frame)
+        replay.run()
+        stop, top = wait_in(replay, script)
+        assert (top, top.line) == (replay.stack(stop)[0], line_marked(script))
+        assert stop.reason != "exception"
+        callers = replay.stack(stop)[1:]
+        assert [caller.name for caller in callers] == ["train", "<module>"]
+        assert replay.locals(callers[0])["step"].value == "1"
+        replay.step_into(stop)
+        stop = replay.wait_for_stop()
+        assert replay.stack(stop)[0].file.endswith("module.py")
+        replay.resume(stop)
+        stop, top = wait_in(replay, script)
+        assert stop.reason == "exception"
+        inner = next(f for f in replay.stack(stop) if f.file.endswith("modeling_bert.py"))
+        assert (
+            next(iter(replay.variables(replay.locals(inner)["input_ids"])))
+            == "[41, 97] (breaks the rule)"
+        )
+
+
+HEALTHY = """
+def main():
+    torch.manual_seed(0)
+    scalar, eight, wide = torch.tensor(12345.678).cuda(), torch.randn(8).cuda(), torch.randn(3, 70)
+    long, flags = torch.arange(5000).cuda(), torch.tensor([True, False])
+    layer = nn.Sequential(nn.Linear(2, 3)).cuda()
+    held = {"ids": [torch.arange(40).cuda()], "note": "text", **dict.fromkeys(range(20))}
+    return scalar  # STOP
+
+main()
+"""
+NAMES = ("scalar", "eight", "wide", "long", "flags", "layer", "held")
+
+
+@pytest.mark.parametrize("debugger", ALL)
+def test_on_a_healthy_program_nothing_that_stock_shows_or_copies_is_missing(programs, debugger):
+    script = programs.write(HEALTHY, header="import torch\nfrom torch import nn\n")
+
+    def everything(mode):
+        with debug(debugger, script, env={"SAFEREPR": mode}) as session:
+            _, frame = run_to_line(session, script, line_marked(script, "STOP"))
+            texts, plain = {}, {}
+            for name, variable in session.locals(frame).items():
+                texts[name] = [session.evaluate(frame, name, "clipboard").value]
+                texts[name].append(in_console(session, frame, name))
+                children = session.variables(variable)
+                if "all attributes" in children:
+                    children = session.variables(children["all attributes"])
+                for key, child in children.items():
+                    path = name, re.sub(r" \(\d+\)$", "", key)  # PyCharm adds a key's id.
+                    plain[path] = child.type
+                    if key in ("T", "data", "is_leaf", "shape", "training"):
+                        plain[path] = session.evaluate(frame, f"{name}.{key}", "clipboard").value
+            return texts, plain
+
+    stock, ours = everything("off"), everything("watch")
+    assert set(NAMES) <= stock[0].keys() and ("eight", "is_leaf") in stock[1]
+    assert ours[0] == stock[0]
+    assert {key: ours[1].get(key) for key in stock[1]} == stock[1]
