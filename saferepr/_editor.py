@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import os
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -77,7 +78,23 @@ def _status() -> Answer:
         "headline": diagnosis and headline_of(diagnosis),
         "report": diagnosis and str(diagnosis),
         "late": debugger.started_late(),
+        "host": socket.gethostname(),
+        "requests": list(_REQUESTS),
     }
+
+
+def _picture(expression: str) -> Answer:
+    from saferepr._debugger import pictures
+
+    diagnosis = None if expression else _api.diagnose(None, _BUSY_SECONDS)
+    return pictures.open_picture(expression, diagnosis)
+
+
+def _tile(expression: str, window: str) -> Answer:
+    """`window` is in JSON."""
+    from saferepr._debugger import pictures
+
+    return pictures.tile(expression, json.loads(window))
 
 
 def _replay() -> Answer:
@@ -105,7 +122,12 @@ def _save() -> Answer:
     except BaseException:
         Path(path).unlink()
         raise
-    return {"file": path, "python": sys.executable, "program": os.path.join(PACKAGE, "__main__.py")}
+    return {
+        "file": path,
+        "python": sys.executable,
+        "program": os.path.join(PACKAGE, "__main__.py"),
+        "env": {k: v for k, v in os.environ.items() if not k.startswith(("PYDEV", "DEBUGPY"))},
+    }
 
 
 _REQUESTS: dict[str, Callable[..., Answer]] = {
@@ -115,4 +137,6 @@ _REQUESTS: dict[str, Callable[..., Answer]] = {
     "progress": _progress,
     "cancel": _cancel,
     "save": _save,
+    "picture": _picture,
+    "tile": _tile,
 }

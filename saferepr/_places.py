@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import csv
 import dis
 import functools
+import glob
 import itertools
 import linecache
 import os
+import pathlib
 import re
 import sys
 import sysconfig
@@ -17,7 +20,7 @@ from enum import Enum, auto
 from types import CodeType
 from typing import TypedDict
 
-from saferepr._interrupts import ours
+from saferepr._interrupts import ignoring, ours
 from saferepr._state import session
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
@@ -88,6 +91,22 @@ def _is_a_debuggers(file: str) -> bool:
     )
 
 
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The files that pip has put there."""
+    files: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with ignoring(OSError, csv.Error), open(record, encoding="utf-8", errors="replace") as rows:
+            files |= {os.path.normpath(row[0]) for row in csv.reader(rows) if row}
+    return frozenset(name for name in files if name.endswith(".py"))
+
+
+def _is_in_a_target_folder(file: str) -> bool:
+    """`pip install --target` may choose any folder, even the project's own."""
+    folders = map(str, pathlib.PurePath(file).parents)
+    return any(file[len(f) + 1 :] in _installed_in(f) for f in folders)
+
+
 def _is_generated(file: str) -> bool:
     if _WRITTEN_BY_PYG.search(file):
         return "class CollectArgs(NamedTuple):\n" in linecache.getlines(file)
@@ -104,7 +123,7 @@ def owner_of(file: str) -> Owner:
         return Owner.TORCH
     if _INSTALLED.search(file) or _within(file, _STANDARD_LIBRARY) or _is_generated(file):
         return Owner.LIBRARY
-    return Owner.USER
+    return Owner.LIBRARY if _is_in_a_target_folder(os.path.normpath(file)) else Owner.USER
 
 
 @dataclass(frozen=True)

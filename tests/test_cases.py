@@ -76,9 +76,7 @@ def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
     assert traceback.partition("Traceback")[2] == stock.err.partition("Traceback")[2]
     assert watched.status == stock.status == 1
     [saved] = (programs.folder / "state").iterdir()
-    lines = [
-        line for line in report.replace(f"{CASES}/", "").splitlines() if "  then  " not in line
-    ]
+    lines = [line for line in report.replace(f"{CASES}/", "").splitlines() if " near " not in line]
     surfaced = re.search(r"small_embedding.py:\d+; that", report)[0]
     if sys.version_info < (3, 11):  # it has no columns
         lines.insert(4, "            ^^^^^^^^^^^^^^^^^^^^")
@@ -91,9 +89,9 @@ def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
         "  called from small_embedding.py:40 in train",
         "  called from small_embedding.py:46 in <module>",
         "",
-        "  operand   indices, int64[11, 1]: 1 bad value, at [7, 0]; allowed 0 to 999",
+        "  value     captions[7, 0] = 1420; allowed 0 to 999. The other 10 are fine",
         f"  note      the error surfaced later, at {surfaced} line is not at fault",
-        "  help      the table needs at least 1421 rows, or the ids come from another vocabulary",
+        "  help      one bad value among good ones: look at where that one came from",
         f"  replay    saferepr replay {saved}",
     ]
 
@@ -101,7 +99,7 @@ def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
 def test_the_report_gives_the_step_and_the_batch_as_they_were_then(programs):
     report = programs.run(CASES / "guilty_batch.py").err
     assert "with step = 7" in report
-    assert re.search(r"then +y = Tensor\[8\] int64 cuda:0 .* = \[\d, \d, \d, -1, ", report), report
+    assert re.search(r"near +y\[0:7\] = \[\d, \d, \d, -1, ", report), report
 
 
 def test_a_mismatch_names_both_sides_and_a_cpu_run_cannot_show_it(programs):

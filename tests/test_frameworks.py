@@ -64,7 +64,8 @@ def test_a_trainer_step(programs):
         GPT,
     )
     assert (diagnosis["value"], diagnosis["module"]) == (77, "transformer.wte")
-    assert "step = 2" in report and "= [[7, 77, 9]]" in report, report
+    assert diagnosis["records"] == [2] and diagnosis["counters"]["step"] == 2
+    assert "step = 2" in report and "input_ids[0, 0:3] = [7, 77, 9]" in report, report
 
 
 @pytest.mark.parametrize("mode", ["watch", "guard"])
@@ -111,7 +112,7 @@ def test_an_accelerate_model_in_mixed_precision(programs):
             optimizer.step()
         """,
     )
-    assert diagnosis["value"] == 3 and "step = 1" in report
+    assert (diagnosis["value"], diagnosis["records"]) == (3, [3]) and "step = 1" in report
 
 
 @pytest.mark.needs("lightning")
@@ -142,7 +143,7 @@ def test_a_lightning_training_step(programs):
         trainer.fit(Net(), torch.utils.data.DataLoader(data, 2))
         """,
     )
-    assert diagnosis["value"] == 3 and "batch_idx = 2" in report
+    assert (diagnosis["value"], diagnosis["records"]) == (3, [4]) and "batch_idx = 2" in report
     assert replay["start"] == "frame" and "= [3, 1]" in report, report
 
 

@@ -87,5 +87,12 @@ DISGUISES = re.compile(
 # fmt: on
 
 
+def loosely(pattern: str) -> str:
+    """For a text that may have lost a space where its line was broken."""
+    return pattern.replace(" ", " ?")
+
+
 def meaning_of(text: str) -> Meaning | None:
-    return next((meaning for meaning in MEANINGS if re.search(meaning.pattern, text)), None)
+    return next(
+        (meaning for meaning in MEANINGS if re.search(loosely(meaning.pattern), text)), None
+    )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import html
 import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from saferepr._cli.assertions import DISGUISES, FAULTS, meaning_of
+from saferepr._cli.assertions import DISGUISES, FAULTS, loosely, meaning_of
+from saferepr._cli.platforms import PLATFORMS, next_step
 from saferepr._diagnose.diagnosis import Row, row_lines
 from saferepr._text import counted, listed, one_line, printable
 
@@ -16,18 +18,21 @@ _CHUNK = 1 << 18
 _LONGEST_RECORD = 4096  # C++ signatures make long lines.
 _MOST_ASSERTIONS = 20
 
+_TAG = re.compile(r"</?(code|pre|span|br|p|div|b|i|em|strong)( [^<>]{0,200})?/?>")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_SPACES = str.maketrans({"\xa0": " ", "\u202f": " ", "\ufeff": None, "\u200b": None, "\r": "\n"})
+# A terminal or an editor may have broken a line anywhere, so all line ends are taken out.
+_CLEANED = str.maketrans({"\xa0": " ", "\u202f": " ", **dict.fromkeys("\ufeff\u200b\r\n")})
 _OPEN, _CLOSE = "[`'\u2018]?", "[`'\u2019]?"
-# PowerShell and some terminals break a long line anywhere, so the text may go on below.
 _ASSERTION = re.compile(
-    rf"(?:thread:\s*\[[\d,\s]+\]\s*A|Device-side\s+a)ssertion\s+{_OPEN}(.{{0,400}}?){_CLOSE}\s+failed",
-    re.DOTALL,
+    rf"[Aa]ssertion\s*failed:\s*`(?P<current>.{{0,400}}?)`"
+    rf"|[Aa]ssertion(?!Error|s\b)\s*{_OPEN}(?P<older>((?!ssertion).){{1,400}}?){_CLOSE}\s*failed"
 )
-_PLACE = re.compile(r"([\w-]+\.(?:cuh?|h|hip|py|cpp)):\d+:\s*(.{0,2000}?)$", re.DOTALL)
-_FAULTS = {name: re.compile(pattern) for name, pattern in FAULTS.items()}
+_FROM_A_KERNEL = re.compile(r"(thread:\s*\[[\d,\s]+\]:?|Device-side)\s*$")
+_PLACE = re.compile(r"([\w-]+\.(?:cuh?|h|hip|py|cpp)):\d+:")
+_OPERATOR = re.compile(r"\s*(&&|\|\||[<>=!]=|<)\s*")
+_FAULTS = {name: re.compile(loosely(pattern)) for name, pattern in FAULTS.items()}
 _MISMATCH = re.compile(
-    r"Expected all tensors to be on the same device|indices should be either on cpu"
+    loosely("Expected all tensors to be on the same device|indices should be either on cpu")
 )
 
 
@@ -56,10 +61,7 @@ def _windows(log: BinaryIO) -> Iterator[tuple[str, int]]:
     """Overlapping stretches of clean text, each with the offset at which its new part begins."""
     tail = ""
     for text in _texts(log):
-        cleaned = tail + text
-        if not cleaned.isascii() or "\r" in cleaned:
-            cleaned = cleaned.translate(_SPACES)
-        cleaned = _COLOUR.sub("", cleaned)
+        cleaned = _COLOUR.sub("", html.unescape(_TAG.sub("", (tail + text).translate(_CLEANED))))
         yield cleaned, len(tail)
         tail = cleaned[-_LONGEST_RECORD:]
 
@@ -71,6 +73,7 @@ class _Findings:
         self.faults: dict[str, None] = {}
         self.disguises: dict[str, None] = {}
         self.mismatch = False
+        self.platforms: set[str] = set()
 
     def scan(self, text: str, new_from: int) -> None:
         for found in _ASSERTION.finditer(text) if "ssertion" in text else ():
@@ -78,17 +81,31 @@ class _Findings:
                 self._add(text, found)
         self.faults |= {name: None for name, pattern in _FAULTS.items() if pattern.search(text)}
         self.disguises |= {found[0]: None for found in DISGUISES.finditer(text)}
+        self.platforms |= {name for name, each in PLATFORMS.items() if each.sign.search(text)}
         self.mismatch |= bool(_MISMATCH.search(text))
 
     def _add(self, text: str, found: re.Match[str]) -> None:
-        start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - _LONGEST_RECORD, 0)
-        place = _PLACE.search(text, start, found.start()) or _PLACE.search(
-            text, max(0, start - 200), found.start()
+        before = text[max(0, found.start() - _LONGEST_RECORD) : found.start()]
+        before = before[before.rfind("ssertion") + 1 :]
+        is_a_kernels = bool(_FROM_A_KERNEL.search(before[-60:]))
+        places = list(_PLACE.finditer(before)) if is_a_kernels else []
+        place = places[-1] if places else None
+        condition = " ".join(
+            _OPERATOR.sub(r" \1 ", found["current"] or found["older"] or "").split()
         )
-        key = place[1] if place else "", " ".join(found[1].split())
+        # Without a kernel's prefix, it counts only if its text is known to be a kernel's.
+        if not (is_a_kernels or meaning_of(condition)):
+            return
+        key = self._key(place[1] if place else "", condition)
         if key in self.assertions or len(self.assertions) < _MOST_ASSERTIONS:
             self.assertions[key] += 1
-            self.contexts.setdefault(key, place[2] if place else "")
+            self.contexts.setdefault(key, before[place.end() :] if place else "")
+
+    def _key(self, file: str, condition: str) -> tuple[str, str]:
+        """A line that was broken at a space has lost it, and is still the same."""
+        squeezed = condition.replace(" ", "")
+        same = (k for k in self.assertions if k[0] == file and k[1].replace(" ", "") == squeezed)
+        return next(same, (file, condition))
 
     def blocks(self) -> Iterator[list[str]]:
         for (file, condition), count in self.assertions.items():
@@ -133,6 +150,6 @@ def explanation_of(log: BinaryIO) -> str:
         )
     else:
         return "saferepr: none found: this log shows no CUDA fault"
-    rows.append(Row("next", "saferepr run your_script.py    (looks for the line and the value)"))
+    rows.append(Row("next", next_step(findings.platforms)))
     blocks = [[f"saferepr: {headline}"], *findings.blocks(), row_lines(rows)]
     return printable("\n\n".join("\n".join(block) for block in blocks))

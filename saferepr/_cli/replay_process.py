@@ -89,6 +89,7 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
     except BaseException:
         sys.__excepthook__(*sys.exc_info())
     file.close()
+    untraced(debugger.disconnect)
     _leave(None if into else folder, status)
 
 

@@ -15,7 +15,9 @@ from saferepr._errors import SafereprError
 from saferepr._evidence import sources
 from saferepr._patches import Patches
 from saferepr._recorder.views import plain_torch
+from saferepr._recover.on_cpu import on_cpu
 from saferepr._render.describe import describe
+from saferepr._text import say
 
 _patches = Patches()
 
@@ -23,7 +25,7 @@ _patches = Patches()
 def serve_dead_tensors() -> None:
     converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
     if "Tensor" in converters:
-        converters["Tensor"] = converters["Parameter"] = _on_cpu(converters["Tensor"])
+        converters["Tensor"] = converters["Parameter"] = _converting_copies(converters["Tensor"])
         with suppress(ImportError):
             from _pydevd_bundle import pydevd_tables
 
@@ -41,7 +43,7 @@ def _readable(value: Any) -> Any:
         return values.float() if values.dtype == torch.bfloat16 else values
 
 
-def _on_cpu(convert: Callable[..., str]) -> Callable[..., str]:
+def _converting_copies(convert: Callable[..., str]) -> Callable[..., str]:
     return functools.wraps(convert)(lambda tensor, *args: convert(_readable(tensor), *args))
 
 
@@ -55,4 +57,8 @@ class _EvaluatingOnCpu:
         return getattr(self._module, name)
 
     def eval_in_context(self, *args: Any, **kwargs: Any) -> Any:
-        return _readable(self._module.eval_in_context(*args, **kwargs))
+        with on_cpu(say):
+            value = self._module.eval_in_context(*args, **kwargs)
+        if type(value) is dict and "data" in value:  # This is how it asks for a sorted table.
+            return {**value, "data": _readable(value["data"])}
+        return _readable(value)

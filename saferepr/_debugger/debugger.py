@@ -32,6 +32,7 @@ class _Debugging:
     def __init__(self) -> None:
         self.errors_by_stopped_thread: dict[int, BaseException | None] = {}
         self.started_late = False
+        self.at_resume: set[Callable[[], None]] = set()
 
 
 def started_late() -> bool:
@@ -124,6 +125,7 @@ def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
     with ExitStack() as undo:
         errors[thread] = error or outer
         undo.callback(errors.__setitem__, thread, outer)
+        undo.callback(_resume)
         session.part(Attendants).add(undo)
         undo.callback(session.part(Attendants).discard, undo)
         if "torch" in sys.modules and session.settings.mode:
@@ -135,6 +137,22 @@ def _at_stop(frame: FrameType, error: BaseException | None) -> Iterator[None]:
 
                 untraced(add_fault_entry, frame, error, undo)
         yield
+
+
+def when_resumed(callback: Callable[[], None]) -> None:
+    session.part(_Debugging).at_resume.add(callback)
+
+
+def _resume() -> None:
+    while callbacks := session.part(_Debugging).at_resume:
+        callbacks.pop()()
+
+
+def disconnect() -> None:
+    """Ahead of an abrupt exit, which the editor would take for a crash."""
+    if (debugger := current()) is not None and hasattr(debugger, "is_attached"):
+        debugger.writer.add_command(debugger.cmd_factory.make_exit_command(debugger))
+        debugger.dispose_and_kill_all_pydevd_threads()
 
 
 def _debugger_frames() -> Iterator[FrameType]:

@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 
 from saferepr._diagnose import finder, variables
-from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, facts_of, headline_of
+from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, facts_of, headline_of, variable_of
 from saferepr._diagnose.target import of_frame, of_traceback
 from saferepr._evidence import sources
 from saferepr._evidence.bad_elements import Suspicion
@@ -28,7 +28,17 @@ from saferepr._text import MAY_HAVE_CHANGED
 
 NAME, IDENTIFIER = "CUDA fault", "cuda_fault"
 
-_TEXTS = ("culprit", "after", "before", "surfaced", "operator", "module", "operand", "hint")
+_TEXTS = (
+    "culprit",
+    "after",
+    "before",
+    "surfaced",
+    "operator",
+    "module",
+    "operand",
+    "variable",
+    "hint",
+)
 _BUSY_SECONDS = 0.5
 
 
@@ -69,8 +79,11 @@ def _remove(frame: FrameType) -> None:
 def _facts(diagnosis: Diagnosis) -> list[Child]:
     facts = facts_of(diagnosis)
     found = {"culprit": facts.user, **vars(facts)}
+    found["variable"] = variable_of(diagnosis)
     shown = {name: Text(str(found[name])) for name in _TEXTS if found[name] is not None}
-    numbers = {name: found[name] for name in ("value", "position") if found[name] is not None}
+    numbers = {
+        name: found[name] for name in ("value", "position", "records") if found[name] is not None
+    }
     return [
         *(attribute(name, fact) for name, fact in {**shown, **numbers}.items()),
         *_frames(diagnosis),

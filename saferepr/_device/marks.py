@@ -29,7 +29,8 @@ class Arena:
         # For each block, this holds the mark that each lane must pass before it is free again.
         self._claims: list[dict[CudaLane, int]] = [{} for _ in range(_WITNESS_BLOCKS)]
         self._block = self._used = 0
-        self._lock = threading.Lock()
+        # From Python 3.14 an interrupt can leave it held, which must not hang the same thread.
+        self._lock = threading.RLock()
 
     def pin(self) -> bool:
         """Whether the device can write to it. If this is interrupted, it can be called again."""

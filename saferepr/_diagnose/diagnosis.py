@@ -15,6 +15,7 @@ from saferepr._state import session
 from saferepr._text import printable
 
 if TYPE_CHECKING:
+    from saferepr._diagnose.guilty_variable import GuiltyVariable
     from saferepr._evidence.culprit import Culprit
 
 Kind = Literal["bad-operand", "device-mismatch", "unknown"]
@@ -37,6 +38,11 @@ class AllowedDict(TypedDict):
     also: int | None
 
 
+class VariableDict(TypedDict):
+    name: str
+    position: list[int]
+
+
 class DiagnosisDict(TypedDict):
     kind: Kind
     device: str | None
@@ -53,6 +59,10 @@ class DiagnosisDict(TypedDict):
     after: Place | None
     before: Place | None
     hint: str | None
+    # A fault file of the first release has none of these.
+    variable: VariableDict | None
+    records: list[int | str] | None
+    counters: dict[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,9 @@ class Facts:
     after: Location | None = None
     before: Location | None = None
     hint: str | None = None
+    variable: VariableDict | None = None
+    records: list[int | str] | None = None
+    counters: dict[str, int] | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -86,6 +99,7 @@ class Diagnosis:
     _rows: list[Row] = field(default_factory=list)
     # A replay needs the noted call. It stays behind when a diagnosis is pickled.
     _culprit: Culprit | None = None
+    _variable: GuiltyVariable | None = None
 
     def __post_init__(self) -> None:
         for part, error in list(session.part(Failures).by_part.items()):
@@ -109,7 +123,7 @@ class Diagnosis:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_culprit": None}
+        return {**vars(self), "_culprit": None, "_variable": None}
 
 
 # These are functions, so that the class has no more public names than the reference lists.
@@ -125,6 +139,10 @@ def facts_of(diagnosis: Diagnosis) -> Facts:
 
 def culprit_of(diagnosis: Diagnosis | None) -> Culprit | None:
     return diagnosis._culprit if diagnosis else None
+
+
+def variable_of(diagnosis: Diagnosis | None) -> GuiltyVariable | None:
+    return diagnosis._variable if diagnosis else None
 
 
 def report_of(diagnosis: Diagnosis, *more: Row, prefix: str = "") -> str:
@@ -149,7 +167,7 @@ def json_number(number: float) -> float | str:
 def _as_json(fact: object) -> object:
     if isinstance(fact, Location):
         return fact.to_dict()
-    return [_as_json(item) for item in fact] if isinstance(fact, list) else copy.copy(fact)
+    return [_as_json(item) for item in fact] if isinstance(fact, list) else copy.deepcopy(fact)
 
 
 def quoted(location: Location, underline: bool = True) -> list[str]:

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 from saferepr._diagnose.bad_operand import diagnose_culprit
 from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
 from saferepr._diagnose.mismatch import diagnose_mismatch
-from saferepr._diagnose.target import device_error, guard_error, mismatch_error, raised_at
+from saferepr._diagnose.target import (
+    device_error,
+    guard_error,
+    mismatch_error,
+    of_traceback,
+    raised_at,
+)
 from saferepr._diagnose.unknown import diagnose_unknown
 from saferepr._evidence.culprit import Evidence, gather
-from saferepr._places import Location
+from saferepr._places import Location, Owner
 from saferepr._recorder.views import plain_torch
 from saferepr._state import session
 
@@ -30,21 +36,24 @@ def diagnose(error: BaseException | None, wait: float = _BUSY_SECONDS) -> Diagno
     if refused := guard_error(error):
         return refused.diagnosis
     if evidence := gather(wait):
-        return _of_fault(evidence, raised_at(device_error(error)))
+        return _of_fault(evidence, device_error(error))
     mismatch = mismatch_error(error)
     return diagnose_mismatch(mismatch) if mismatch else None
 
 
-def _of_fault(evidence: Evidence, surfaced: Location | None) -> Diagnosis:
+def _of_fault(evidence: Evidence, error: BaseException | None) -> Diagnosis:
     if evidence.unreadable:
         with plain_torch(keep_grad_mode=True):
             evidence.look_for_culprit()
     latest, culprit = session.part(_Latest), evidence.culprit
-    surfaced, diagnosis = latest.surfaced or surfaced, latest.diagnosis
+    surfaced, diagnosis = latest.surfaced or raised_at(error), latest.diagnosis
     is_same = (latest.evidence, latest.surfaced) == (evidence, surfaced)
     if not (diagnosis and is_same and culprit_of(diagnosis) is culprit):
-        diagnosis = (
-            diagnose_culprit(culprit, surfaced) if culprit else diagnose_unknown(evidence, surfaced)
-        )
+        if culprit:
+            positions = of_traceback(error.__traceback__).positions if error else []
+            present = {at.frame.f_code: at.variables for at in positions if at.owner is Owner.USER}
+            diagnosis = diagnose_culprit(culprit, surfaced, present)
+        else:
+            diagnosis = diagnose_unknown(evidence, surfaced)
         latest.diagnosis, latest.evidence, latest.surfaced = diagnosis, evidence, surfaced
     return diagnosis

@@ -55,6 +55,19 @@ def loop_variables(location: Location) -> list[str]:
     ]
 
 
+def counted_in_loops(location: Location) -> list[str]:
+    """The names that a loop around it raises by one."""
+    loops = [
+        node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))
+    ]
+    steps = (
+        node for loop in loops[:1] for node in ast.walk(loop) if isinstance(node, ast.AugAssign)
+    )
+    return [
+        name for step in steps if (name := ast.unparse(step).removesuffix(" += 1")).isidentifier()
+    ]
+
+
 def expression_at(location: Location) -> ast.AST | None:
     """The expression that was running, or its statement where Python does not record columns."""
     if not (statements := _statements_around(location)):

@@ -176,11 +176,11 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     if tensor.is_cpu:
         return tensor.detach()
-    return _load(view, access_to(tensor, view))
+    return load(view, access_to(tensor, view))
 
 
-def _load(view: View, access: Access) -> torch.Tensor | None:
+def load(view: View, access: Access) -> torch.Tensor | None:
     try:
         return view.values(access.read) if access.read else None
     except UnreadableError as error:
-        return _load(view, fallback(view, access, error))
+        return load(view, fallback(view, access, error))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import pickle
 import types
+from collections.abc import Callable
 
 from saferepr._faultfile.reach import Reach
 from saferepr._faultfile.trimming import Allowance, Trimmer
@@ -37,11 +38,17 @@ def capture_options(reach: Reach, allowance: Allowance) -> bytes:
     return pickle.dumps({module: values for module, values in options.items() if values})
 
 
-def restore_options(options: bytes) -> None:
-    """Each module gets its own as soon as it has been imported, before its importers go on."""
+def restore_options(options: bytes, keeps_its_own: Callable[[str, str], bool]) -> None:
+    """Each module gets its own as soon as it has been imported, before its importers go on.
+
+    `keeps_its_own` tells, by file and name, which values an edit has set since.
+    """
     for name, values in pickle.loads(options).items():
-        after_import(name, functools.partial(_set_options, values))
+        after_import(name, functools.partial(_set_options, values, keeps_its_own))
 
 
-def _set_options(values: dict[str, object], module: types.ModuleType) -> None:
-    vars(module).update(values)
+def _set_options(
+    values: dict[str, object], keeps_its_own: Callable[[str, str], bool], module: types.ModuleType
+) -> None:
+    file = getattr(module, "__file__", None) or ""
+    vars(module).update({n: v for n, v in values.items() if not keeps_its_own(file, n)})

@@ -45,12 +45,14 @@ class NotedModuleCall:
 class NotedStack:
     frames: list[NotedFrame]  # The innermost comes first.
     module_calls: list[NotedModuleCall]  # These are the outermost and the innermost.
+    in_checkpoint: bool = False
 
 
 class _Role(Enum):
     HIDDEN = auto()
     SHOWN = auto()
     MODULE_CALL = auto()
+    CHECKPOINT = auto()
     LAUNCHER = auto()
 
 
@@ -70,6 +72,8 @@ def _plan_for(frame: FrameType) -> _Plan:
     if code is _torch.MODULE_CALL:
         role = _Role.MODULE_CALL
         variables = VariableReader.of_function(code, ("self", "args", "kwargs"))
+    elif namespace.get("__name__") == "torch.utils.checkpoint":
+        role = _Role.CHECKPOINT
     elif owner is Owner.LAUNCHER:
         role = _Role.LAUNCHER
     elif owner is Owner.LIBRARY:
@@ -94,15 +98,17 @@ class StackNoter:
     def note(self, caller: FrameType | None, in_backward: bool) -> NotedStack:
         frames: list[NotedFrame] = []
         module_calls: list[tuple[FrameType, int]] = []
+        in_checkpoint = False
         for frame in (caller, _waiting_for_backward() if in_backward else None):
             while frame is not None and (plan := self._plan(frame)).role is not _Role.LAUNCHER:
                 if plan.role is _Role.SHOWN:
                     frames.append(self._note_frame(frame, plan))
                 elif plan.role is _Role.MODULE_CALL and plan.variables.names:
                     module_calls.append((frame, len(frames)))
+                in_checkpoint |= plan.role is _Role.CHECKPOINT
                 frame = frame.f_back
         ends = module_calls[-1:] + module_calls[:-1][:1]
-        return NotedStack(frames, [self._note_module_call(*end) for end in ends])
+        return NotedStack(frames, [self._note_module_call(*end) for end in ends], in_checkpoint)
 
     def _plan(self, frame: FrameType) -> _Plan:
         if (plan := self._plans.get(id(frame.f_code))) is None:

@@ -53,7 +53,7 @@ class Copies:
             self._warned.add(view)
             self._warn(f"saferepr: {_name(view)} is unsure and may hold leftovers: {access.reason}")
         if access.read is None:
-            raise _refusal(view, access)
+            raise refusal(view, access)
         return access
 
     def _memory_of(self, view: View, access: sources.Access) -> torch.UntypedStorage:
@@ -67,7 +67,7 @@ class Copies:
 
     def _load(self, view: View, access: sources.Access) -> torch.Tensor:
         if access.read is None:
-            raise _refusal(view, access)
+            raise refusal(view, access)
         try:
             return view.load(access.read)
         except UnreadableError as error:
@@ -79,7 +79,7 @@ def _name(view: View) -> str:
     return f"the {dtype_name(view.dtype)}{list(view.shape)} tensor on {view.device}"
 
 
-def _refusal(view: View, access: sources.Access) -> SafereprError:
+def refusal(view: View, access: sources.Access) -> SafereprError:
     if access.source == "uncomputed":
         return SafereprError(
             f"{_name(view)} is uncomputed: it was made after the device had stopped, so it was "

@@ -118,11 +118,11 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class TensorUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, **providers: Callable[..., object]) -> None:
-        """`providers` stand for `tensor_at` and `object_at`."""
+        """`providers` stand for `tensor_at`, `object_at` and `marshal.loads`."""
         super().__init__(io.BytesIO(data))
         self._providers = providers
 
     def find_class(self, module: str, name: str) -> object:
         module = RENAMES.get(module, module)
-        provided = self._providers.get(name) if module == __name__ else None
+        provided = self._providers.get(name) if module in (__name__, "marshal") else None
         return provided or super().find_class(module, name)

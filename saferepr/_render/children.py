@@ -53,6 +53,10 @@ class Node:
         return self.text
 
 
+class Rows(Node):
+    """Part of a tensor. By this name an editor knows that it can show a picture of it."""
+
+
 def attribute(name: str, value: object) -> Child:
     return Child(name, value, f"{{}}.{name}" if name.isidentifier() else None)
 
@@ -102,7 +106,7 @@ def _with_contents(tensor: torch.Tensor, facts: list[Child]) -> list[Child]:
     if not view.dtype.is_complex:
         facts.append(_statistics(view, access.read))
     if view.shape:
-        facts.append(_Rows(view, access.read).as_child("values", "{}"))
+        facts.append(_Pages(view, access.read).as_child("values", "{}"))
     if not tensor.is_cpu and view.elements <= _LARGEST_READ:
         facts.append(Child("cpu", view.values(access.read), "{}.cpu()"))
     return [*_bad_elements(view, access.read), *facts]
@@ -133,7 +137,7 @@ def _statistics(view: View, read: Read) -> Child:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Pages:
     """The first dimension of a tensor, in pages that read only what they show."""
 
     view: View
@@ -144,7 +148,7 @@ class _Rows:
         rows = "{}" if indices is None else "{rows}"
         indices = indices or range(self.view.shape[0])
         line = first_values(self._part(indices), self.read, WIDE).removeprefix("= ")
-        return Child(name, Node(line, functools.partial(self._page, rows, indices)), expression)
+        return Child(name, Rows(line, functools.partial(self._page, rows, indices)), expression)
 
     def _part(self, indices: range) -> View:
         return self.view.part(slice(indices.start, indices.stop))
@@ -160,6 +164,6 @@ class _Rows:
                 return [self.as_child(name, rows + name, page) for name, page in named.items()]
             if len(self.view.shape) > 1:
                 inner = {f"[{index}]": self.view.part(index) for index in indices}
-                return [_Rows(row, self.read).as_child(n, rows + n) for n, row in inner.items()]
+                return [_Pages(row, self.read).as_child(n, rows + n) for n, row in inner.items()]
             numbers = zip(indices, self._part(indices).values(self.read).tolist(), strict=True)
             return [Child(f"[{index}]", number, f"{rows}[{index}]") for index, number in numbers]

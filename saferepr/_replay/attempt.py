@@ -6,6 +6,8 @@ import ast
 import builtins
 import functools
 import inspect
+import marshal
+import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -24,10 +26,11 @@ from saferepr._places import Location
 from saferepr._recover.copying import TensorUnpickler
 from saferepr._replay.callers import callers_of, names_for_the_console
 from saferepr._replay.inspector import HostReads, InputChanged, Inspector
+from saferepr._replay.project import Project
 from saferepr._replay.provenance import key_of
 from saferepr._replay.span import Span
 from saferepr._rewind import frame_code
-from saferepr._rewind.outline import Outline, outline_of
+from saferepr._rewind.outline import Outline
 from saferepr._rewind.pauses import PAUSE, pause_functions_in
 from saferepr._rewind.soundness import Flow
 from saferepr._rules.table import operators
@@ -47,8 +50,6 @@ _DECODERS: dict[str, Callable[[str], object]] = {
     "dtype": dtype_named,
 }
 
-_patches = Patches()
-
 # This is what runs a start, and its inputs by name.
 _Loaded = tuple[Callable[[], None], dict[str, object]]
 
@@ -65,8 +66,11 @@ class Visit:
 @dataclass
 class Attempt:
     file: FaultFile
+    project: Project
     start: Start
     cut: int = 0
+    follow: float | None = None  # The origin of this value is looked for.
+    edits_run: set[tuple[types.CodeType, int]] = field(default_factory=set)
     error: BaseException | None = None
     loaded: bool = False
     inputs: dict[str, str] = field(default_factory=dict)
@@ -78,14 +82,12 @@ class Attempt:
     @functools.cached_property
     def outline(self) -> Outline:
         assert self.start["kind"] == "frame"
-        at = self.start["location"]
-        source = self.file.manifest["sources"].get(at["file"], "")
-        found = outline_of(
-            source, at["function"], self.start["first_line"], at["line"], self.start["column"]
-        )
-        if found is None:
-            raise LookupError("its source is not in the file")
-        return found
+        return self.project.outline_of(self.start, self.cut)
+
+    @property
+    def has_run_an_edit(self) -> bool:
+        reads_constants = self.start["kind"] != "operator"
+        return bool(self.edits_run) or (reads_constants and self.project.changes_constants)
 
     def run(self, visit: Visit | None = None) -> None:
         diagnosis, span = self.file.manifest["diagnosis"], None
@@ -94,49 +96,63 @@ class Attempt:
             span = Span(diagnosis, self.file.manifest.get("ruled_out", []))
         self.inspector = Inspector(
             follow_nan=value is None or value == -(2**31) or isinstance(value, str),
+            follow=self.follow,
             span=span,
         )
         try:
-            run = untraced(self._load, visit)
-            self.loaded = True
-            with ExitStack() as modes:
-                untraced(self._enter_modes, modes)
+            with ExitStack() as undo:
+                run = untraced(self._load, visit, undo)
+                self.loaded = True
+                untraced(self._enter_modes, undo)
                 run()
         except (Exception, SystemExit, InputChanged) as error:
             self.error = error
-        _patches.undo()
         self.placeholders = list(session.part(UsedPlaceholders))
 
-    def _load(self, visit: Visit | None) -> Callable[[], None]:
-        tensors, pauses = Tensors(self.file), visit.places if visit else []
+    def _load(self, visit: Visit | None, undo: ExitStack) -> Callable[[], None]:
+        tensors = Tensors(self.file)
+        pauses = visit.places if visit else self.project.edited_statements
         # They load first, since each pickle defines the user's classes anew.
-        callers = callers_of(self.start, self.file, tensors) if visit else []
+        callers = callers_of(self.start, self.file.manifest, self._opener(tensors)) if visit else []
         if self.start["kind"] == "operator":
-            run, roots = self._load_operator(self.start, tensors, pauses)
+            run, roots = self._load_operator(self.start, tensors, bool(visit))
+        elif self.start["kind"] == "call":
+            run, roots = self._load_call(self._opener(tensors)(self.start["pickle"]), bool(visit))
         else:
-            unpickler = TensorUnpickler(
-                self.file.read(self.start["pickle"]), tensor_at=tensors.tensor_at
-            )
-            load = self._load_frame if self.start["kind"] == "frame" else self._load_call
-            run, roots = load(unpickler, pauses)
+            unpickler = self._opener(tensors)(self.start["pickle"])
+            run, roots = self._load_frame(unpickler, pauses, bool(visit))
+        self.project.bring_up_to_date()
         for caller in callers:
             run = caller.calling(run)
-        if visit:
-            for file in (files := {at.file for at in pauses}):
-                pause_functions_in(file, pauses)
-            for name, value in {
-                **names_for_the_console(callers, files),
-                PAUSE: visit.pause,
-            }.items():
-                if not hasattr(builtins, name):
-                    _patches.set(builtins, name, value)
-            run = functools.partial(visit.watched, run)
+        for file in (files := {at.file for at in pauses}):
+            pause_functions_in(file, pauses, undo)
+        names = names_for_the_console(callers, files) if visit else {}
+        undo.callback((patches := Patches()).undo)
+        for name, value in {**names, PAUSE: visit.pause if visit else self._note_edit}.items():
+            if not hasattr(builtins, name):
+                patches.set(builtins, name, value)
         self._account_for(tensors, roots)
         session.part(UsedPlaceholders).clear()
         torch.manual_seed(0)
-        return run
+        return functools.partial(visit.watched, run) if visit else run
 
-    def _load_frame(self, unpickler: TensorUnpickler, pauses: list[Location]) -> _Loaded:
+    def _opener(self, tensors: Tensors) -> Callable[[str], TensorUnpickler]:
+        def code_of(data: bytes) -> types.CodeType:
+            return self.project.code_now(marshal.loads(data))
+
+        return lambda name: TensorUnpickler(
+            self.file.read(name), tensor_at=tensors.tensor_at, loads=code_of
+        )
+
+    def _note_edit(self) -> None:
+        frame = sys._getframe(1)
+        self.edits_run.add((frame.f_code, frame.f_lasti))
+
+    def _load_frame(
+        self, unpickler: TensorUnpickler, pauses: list[Location], is_visited: bool
+    ) -> _Loaded:
+        assert self.start["kind"] == "frame"
+        file, inclusive = self.start["location"]["file"], self.start["inclusive"]
         home, global_values, local_values = unpickler.load()
         shown = unpickler.load()
         namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
@@ -144,16 +160,17 @@ class Attempt:
         variables = {**local_values, **shown}
         if self.outline.function is None:
             namespace.update(variables)
-        assert self.start["kind"] == "frame"
-        file, inclusive = self.start["location"]["file"], self.start["inclusive"]
-        code = frame_code.compile_steps(self.outline, file, self.cut, variables, inclusive, pauses)
-        if not pauses:  # A person may change what they like.
+        self.project.update_globals(namespace, file)
+        code = frame_code.compile_steps(
+            self.outline, file, variables, inclusive, pauses, is_visited
+        )
+        if not (is_visited or file in self.project.edited):  # A person may change what they like.
             self.inspector.protected = code, self.outline.steps[-1].statement.lineno
-        remade = Flow(self.outline.steps[self.cut :]).remade
+        remade = Flow(self.outline.steps).remade
         inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in remade}
         return frame_code.runner(code, namespace, variables.values()), inputs
 
-    def _load_call(self, unpickler: TensorUnpickler, pauses: list[Location]) -> _Loaded:
+    def _load_call(self, unpickler: TensorUnpickler, pauses: bool) -> _Loaded:
         module, args, kwargs = unpickler.load()
         try:
             names = list(
@@ -170,13 +187,9 @@ class Attempt:
             given = [now[name] for name in names] if len(names) == len(args) else now["args"]
             return now["self"](*given, **{name: now[name] for name in kwargs})
 
-        return frame_code.calling_at(
-            self.start["location"], variables, call, bool(pauses)
-        ), variables
+        return frame_code.calling_at(self.start["location"], variables, call, pauses), variables
 
-    def _load_operator(
-        self, start: OperatorStart, tensors: Tensors, pauses: list[Location]
-    ) -> _Loaded:
+    def _load_operator(self, start: OperatorStart, tensors: Tensors, pauses: bool) -> _Loaded:
         def decode(value: Encoded) -> object:
             if not isinstance(value, dict):
                 return [decode(item) for item in value] if isinstance(value, list) else value
@@ -198,7 +211,7 @@ class Attempt:
             return overload(**arguments | changed)
 
         variables = operands | shown
-        return frame_code.calling_at(start["location"], variables, call, bool(pauses)), operands
+        return frame_code.calling_at(start["location"], variables, call, pauses), operands
 
     def _account_for(self, tensors: Tensors, roots: dict[str, object]) -> None:
         def place(tensor: torch.Tensor) -> object:
@@ -222,8 +235,10 @@ class Attempt:
             self.inputs[path] = facts["source"]
             if facts["region"] is None:
                 self.stand_ins.append(path)
-            elif self.inspector.non_finite:
-                self.inspector.non_finite.add_input(tensor, path)
+                continue
+            for follower in (self.inspector.non_finite, self.inspector.shadows):
+                if follower:
+                    follower.add_input(tensor, path)
 
     def _sets_itself(self, mode: str) -> bool:
         """Whether the frame enters that mode on its own, so that it was not on from the start."""

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from saferepr._diagnose.source_code import parse, source_of
-from saferepr._faultfile.fault_file import FaultFile
-from saferepr._faultfile.loading import Tensors
 from saferepr._faultfile.manifest import Manifest, Start, kind_of_fault
 from saferepr._interrupts import ignoring
 from saferepr._places import Location, Place
@@ -17,6 +15,8 @@ from saferepr._recover.copying import TensorUnpickler
 from saferepr._render.children import Text
 from saferepr._replay.span import is_at
 from saferepr._rewind.frame_code import calling_at
+
+_Opener = Callable[[str], TensorUnpickler]
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,15 @@ class Caller:
         return calling_at(self.place, self.variables, lambda _: run())
 
 
-def callers_of(start: Start, file: FaultFile, tensors: Tensors) -> list[Caller]:
+def callers_of(start: Start, manifest: Manifest, opened: _Opener) -> list[Caller]:
     """The nearest comes first."""
-    manifest = file.manifest
     when = "culprit" if kind_of_fault(manifest) == "bad-operand" else "now"
     stack = [frame["location"] for frame in manifest["frames"] if frame["when"] == when]
     if manifest["diagnosis"] and when == "culprit":
         stack = manifest["diagnosis"]["stack"]
     depths = [n for n, place in enumerate(stack) if _is_same(place, start["location"])]
     return [
-        Caller(place, _as_text(place, manifest, when) | _as_objects(place, file, tensors))
+        Caller(place, _as_text(place, manifest, when) | _as_objects(place, manifest, opened))
         for place in reversed(stack[: max(depths, default=0)])
     ]
 
@@ -80,12 +79,12 @@ def _value_of(text: str) -> object:
     return Text(f"(saved only as text) {text}")
 
 
-def _as_objects(place: Place, file: FaultFile, tensors: Tensors) -> dict[str, object]:
+def _as_objects(place: Place, manifest: Manifest, opened: _Opener) -> dict[str, object]:
     """A caller that is a start itself has its objects in the file."""
-    for start in file.manifest["starts"]:
+    for start in manifest["starts"]:
         if start["kind"] == "frame" and _is_same(place, start["location"]):
             with ignoring(Exception):  # Its text is better than no replay.
-                unpickler = TensorUnpickler(file.read(start["pickle"]), tensor_at=tensors.tensor_at)
+                unpickler = opened(start["pickle"])
                 _, global_values, local_values = unpickler.load()
                 return {**global_values, **local_values, **unpickler.load()}
     return {}

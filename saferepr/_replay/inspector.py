@@ -17,6 +17,7 @@ from saferepr._diagnose.target import of_frame
 from saferepr._places import Location, users_location
 from saferepr._replay.provenance import NonFinite, Taint, key_of
 from saferepr._replay.result import Origin
+from saferepr._replay.shadows import Shadows
 from saferepr._replay.span import Span
 from saferepr._rules.requirements import Breach, first_breach
 from saferepr._rules.table import Operator, operators
@@ -41,6 +42,7 @@ class Finding:
     from_stand_in: bool
     from_unsure: bool
     in_span: bool
+    nan_origin: Origin | None
     origin: Origin | None
 
 
@@ -53,11 +55,23 @@ def _stack() -> list[Location]:
     return of_frame(sys._getframe()).stack
 
 
+def _users_line() -> Location | None:
+    return users_location(_stack())
+
+
+def _by_name(
+    overload: _torch.Overload, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
+    names = (argument.name for argument in _torch.schema_of(overload).arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 class Inspector(TorchDispatchMode):
-    def __init__(self, follow_nan: bool, span: Span | None) -> None:
+    def __init__(self, follow_nan: bool, follow: float | None, span: Span | None) -> None:
         super().__init__()
         self.stand_ins, self.unsure, self._span = Taint(), Taint(), span
         self.non_finite = NonFinite() if follow_nan else None
+        self.shadows = None if follow is None else Shadows(follow)
         self.finding: Finding | None = None
         self.latest: Finding | None = None
         self.used_random = False
@@ -85,7 +99,8 @@ class Inspector(TorchDispatchMode):
         if not operator and _torch.has_kernel(overload, "CompositeImplicitAutograd"):
             with self:  # Under inference mode, composites arrive whole.
                 return overload.decompose(*args, **kwargs)
-        if overload.is_view:
+        # This one only hands on a tensor that Python has made from numbers.
+        if overload.is_view and overload is not torch.ops.aten.lift_fresh.default:
             return overload(*args, **kwargs)
         with _torch.NoTorchFunction():
             if operator:
@@ -96,14 +111,19 @@ class Inspector(TorchDispatchMode):
             self.used_random |= torch.Tag.nondeterministic_seeded in overload.tags and (
                 "attention" not in str(overload)
             )
+            carried = None
+            if self.shadows:
+                carried = self.shadows.carried(overload, _by_name(overload, args, kwargs))
             result = overload(*args, **kwargs)
             outputs = _tensors([result]) + written
             for taint in (self.stand_ins, self.unsure):
                 taint.follow(overload, inputs, outputs)
             if self.non_finite:
                 scalars = [value for value in given if isinstance(value, float)]
-                where = lambda: users_location(_stack())  # noqa: E731
-                self.non_finite.follow(overload, scalars, inherited, outputs, where)
+                self.non_finite.follow(overload, scalars, inherited, inputs, outputs, _users_line)
+            if self.shadows and "empty" not in overload.name():
+                for output in {id(tensor): tensor for tensor in outputs}.values():
+                    self.shadows.follow(output, carried, _users_line)
         return result
 
     def _written(
@@ -112,7 +132,7 @@ class Inspector(TorchDispatchMode):
         schema = _torch.schema_of(overload)
         if not schema.is_mutable:
             return []
-        given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+        given = _by_name(overload, args, kwargs)
         written = _tensors(
             given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
         )
@@ -134,14 +154,16 @@ class Inspector(TorchDispatchMode):
         error: Exception = RuntimeError(breach.headline(name))
         doubts = self.stand_ins.affect(operand), self.unsure.affect(operand)
         blemish = self.non_finite.blemish_of(operand) if self.non_finite else None
-        origin = blemish.origin if blemish else None
+        nan_origin = origin = blemish.origin if blemish else None
+        if not origin and self.shadows and self.shadows.value == breach.value:
+            origin = self.shadows.origin_of(operand, breach.position or [])
         if operator.rule.cpu_checks:
             try:
                 operator.overload(*args, **kwargs)
             except (IndexError, RuntimeError) as refusal:
                 said = str(refusal).partition("\n")[0]
                 error = type(refusal)(f"{said} ({error})")
-        self.latest = Finding(name, breach, _stack(), error, *doubts, in_span, origin)
+        self.latest = Finding(name, breach, _stack(), error, *doubts, in_span, nan_origin, origin)
         self.finding = self.finding or self.latest
         raise error
 

@@ -16,6 +16,7 @@ from saferepr._torch import Overload
 
 # These rank how sure it is that a value is a mistake. Masks hold -inf on purpose.
 _MASK, _MINUS_INFINITY, _INFINITY, _NAN = range(1, 5)
+_FIND_IT = "to find the step that made it, rerun under torch.autograd.set_detect_anomaly(True)"
 
 
 def key_of(tensor: torch.Tensor) -> int:
@@ -75,10 +76,10 @@ class NonFinite:
         self.first: Blemish | None = None
 
     def add_input(self, tensor: torch.Tensor, path: str) -> None:
+        is_weight = isinstance(tensor, torch.nn.Parameter)
         if severity := _severity(tensor):
-            blemish = Blemish(
-                _MASK if severity == _MINUS_INFINITY else severity, Origin(input=path)
-            )
+            origin = Origin(input=path, detail=_FIND_IT if is_weight else None)
+            blemish = Blemish(_MASK if severity == _MINUS_INFINITY else severity, origin)
             self._blemishes.setdefault(key_of(tensor), blemish)
 
     def blemish_of(self, tensor: torch.Tensor) -> Blemish | None:
@@ -94,11 +95,24 @@ class NonFinite:
         ]
         return max(filter(None, present), key=lambda blemish: blemish.severity, default=None)
 
+    def _masked_row(self, inputs: list[torch.Tensor]) -> str | None:
+        """Softmax and its kin turn a row in which everything is masked into NaN."""
+        for tensor in inputs:
+            if (blemish := self.blemish_of(tensor)) and tensor.dim() and tensor.shape[-1] > 1:
+                for row in (tensor == -math.inf).all(-1).nonzero()[:1].tolist():
+                    made_at = blemish.origin.location
+                    name = (
+                        blemish.origin.input or f"what {made_at.short if made_at else 'it'} masked"
+                    )
+                    return f"there, {f'row {row} of ' if row else ''}{name} is all -inf"
+        return None
+
     def follow(
         self,
         overload: Overload,
         scalars: list[float],
         inherited: Blemish | None,
+        inputs: list[torch.Tensor],
         outputs: list[torch.Tensor],
         where: Callable[[], Location | None],
     ) -> None:
@@ -111,7 +125,10 @@ class NonFinite:
                 blemish = inherited
             elif severity:
                 on_purpose = severity < _NAN and any(map(math.isinf, scalars))
-                blemish = Blemish(_MASK if on_purpose else severity, Origin(where()))
+                origin = Origin(
+                    where(), detail=self._masked_row(inputs) if severity == _NAN else None
+                )
+                blemish = Blemish(_MASK if on_purpose else severity, origin)
             if blemish:
                 self._blemishes[key_of(output)] = blemish
                 if severity == _NAN or blemish.severity >= _INFINITY:

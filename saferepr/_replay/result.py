@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict, cast
 
 from saferepr._diagnose.diagnosis import Row, row_lines
-from saferepr._places import Location, Place, users_location
+from saferepr._places import Location, Place, short_path, users_location
 from saferepr._text import listed, one_line, printable
 
 Outcome = Literal["reproduced", "passed", "other-error", "unsupported", "running"]
@@ -30,6 +30,8 @@ class ResultDict(TypedDict):
     error: ErrorDict | None
     inputs: dict[str, str]
     nan_origin: OriginDict | None
+    origin: OriginDict | None
+    edited: list[str]
     stand_ins: list[str]
     notes: list[str]
 
@@ -53,6 +55,7 @@ class Origin:
 
     location: Location | None = None
     input: str | None = None
+    detail: str | None = None
 
     def to_dict(self) -> OriginDict:
         return {"location": self.location.to_dict() if self.location else None, "input": self.input}
@@ -69,6 +72,9 @@ class Result:
     inputs: dict[str, str] = field(default_factory=dict)
     stand_ins: list[str] = field(default_factory=list)
     nan_origin: Origin | None = None
+    origin: Origin | None = None
+    bad_value: str = "NaN or infinity"
+    edited: list[str] = field(default_factory=list)
 
     def to_dict(self) -> ResultDict:
         stack = [location.to_dict() for location in self.stack]
@@ -79,6 +85,8 @@ class Result:
             "error": error if self.error else None,
             "inputs": self.inputs,
             "nan_origin": self.nan_origin.to_dict() if self.nan_origin else None,
+            "origin": self.origin.to_dict() if self.origin else None,
+            "edited": self.edited,
             "stand_ins": self.stand_ins,
             "notes": self.notes,
         }
@@ -104,11 +112,13 @@ class Result:
 
     def _rows(self) -> list[Row]:
         rows = []
-        if (origin := self.nan_origin) and origin.location:
-            rows.append(Row("origin", f"NaN or infinity first made at {origin.location.short}"))
+        if (origin := self.origin or self.nan_origin) and origin.location:
+            rows.append(Row("origin", f"{self.bad_value} first appears at {origin.location.short}"))
             rows += [Row("", f"  {text}")] if (text := origin.location.text.strip()) else []
         elif origin:
-            rows.append(Row("origin", f"{origin.input} already held NaN or infinity"))
+            rows.append(Row("origin", f"{origin.input} already held {self.bad_value}"))
+        rows += [Row("", origin.detail)] if origin and origin.detail else []
+        rows += [Row("edited", listed([*map(short_path, self.edited)]))] if self.edited else []
         by_source: dict[str, list[str]] = {}
         for path, source in self.inputs.items():
             if path not in self.stand_ins:

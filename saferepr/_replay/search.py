@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import linecache
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,13 +21,18 @@ from saferepr._replay.attempt import Attempt
 from saferepr._replay.inspector import InputChanged
 from saferepr._replay.isolation.confinement import Confinement
 from saferepr._replay.isolation.cpu_only import make_cuda_mean_cpu
+from saferepr._replay.project import Project
 from saferepr._replay.result import Result, unsupported
-from saferepr._replay.verdict import may_be_the_fault, result_of, summary_of, title_of
+from saferepr._replay.verdict import may_be_the_fault, outcome_of, result_of, summary_of, title_of
 from saferepr._rewind import environment
 from saferepr._state import session
 from saferepr._text import listed
 
 _BEST_FIRST = ("reproduced", "passed", "other-error", "unsupported")
+_UNTESTED = (
+    "an edit lies before the saved inputs, or off the way from them to the culprit, "
+    "so a replay cannot test it: run the program again"
+)
 
 
 class _Tried(NamedTuple):
@@ -34,8 +41,17 @@ class _Tried(NamedTuple):
 
     @property
     def rank(self) -> float:
-        """A broken rule that may be the fault tells the user more than a run that passed."""
+        """The lowest wins. What has run the user's edit beats what has not."""
+        if self.is_fixed:
+            return -math.inf
+        if self.attempt.edits_run and self.result.outcome != "unsupported":
+            return -len(self.attempt.edits_run)
+        # A broken rule that may be the fault tells the user more than a run that passed.
         return 0.5 if may_be_the_fault(self.attempt) else _BEST_FIRST.index(self.result.outcome)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.result.outcome == "passed" and self.attempt.has_run_an_edit
 
 
 class Search:
@@ -43,6 +59,7 @@ class Search:
 
     def __init__(self, file: FaultFile, scratch: str) -> None:
         self._file = file
+        self._project = Project(file.manifest)
         self._notes = list(file.manifest["skipped"])
         self._confinement = Confinement(scratch)
         self.scratch = self._confinement.scratch
@@ -54,33 +71,63 @@ class Search:
             if not source_of(name):  # It is a notebook's cell, or a file of another machine.
                 linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
 
-    def fresh(self, start: Start, cut: int) -> Attempt:
+    def fresh(self, start: Start, cut: int, follow: float | None = None) -> Attempt:
         self.scratch.forget()
         if start["kind"] != "operator":
-            restore_options(self._file.read(OPTIONS))
-        return Attempt(self._file, start, cut)
+            restore_options(self._file.read(OPTIONS), self._project.is_set_by_an_edit)
+        return Attempt(self._file, self._project, start, cut, follow)
 
     def run(self) -> tuple[Result, Attempt | None]:
         """The result, and the attempt that it describes."""
+        if problem := self._project.syntax_error():
+            return replace(unsupported(problem), edited=self._project.edited), None
         # Only the best attempt is kept, since each holds its own copy of the tensors.
         best: _Tried | None = None
         summaries: list[str] = []
         is_searching = kind_of_fault(self._file.manifest) not in (None, "device-mismatch")
-        for attempt in self._attempts():
+        diagnosed = (self._file.manifest["diagnosis"] or {"value": None}).get("value")
+        follow = diagnosed if isinstance(diagnosed, (int, float)) else None
+        for attempt in self._attempts(self._file.manifest["starts"], follow):
             tried = _Tried(result_of(attempt), attempt)
             tried.result.notes += self._side_effects()
-            summaries.append(summary_of(attempt))
+            summaries += [] if tried.result.outcome == "reproduced" else [summary_of(attempt)]
             # Without a fault to look for, the first start that runs is the answer.
             is_answer = not is_searching and _is_conclusive(attempt)
             if best is None or is_answer or tried.rank < best.rank:
                 best = tried
-            if is_answer or tried.result.outcome == "reproduced":
+            is_found = tried.result.outcome == "reproduced" and not self._has_untested_edits(tried)
+            if is_answer or is_found or tried.is_fixed:
                 break
         if best is None:
             return unsupported(*self._notes or ["no frame of the user's could be replayed"]), None
-        summaries.remove(summary_of(best.attempt))
-        best.result.notes += [*self._notes, *dict.fromkeys(summaries)]
+        others = [summary for summary in summaries if summary != summary_of(best.attempt)]
+        best.result.notes += [*self._notes, *dict.fromkeys(others)]
+        best.result.edited = self._project.edited
+        if not best.is_fixed and self._has_untested_edits(best):
+            best.result.notes.insert(0, _UNTESTED)
+        if best.result.outcome == "reproduced":
+            self._look_further_back(best)
         return best
+
+    def _has_untested_edits(self, tried: _Tried) -> bool:
+        return len(tried.attempt.edits_run) < len(self._project.edited_statements)
+
+    def _look_further_back(self, best: _Tried) -> None:
+        """For the line that made the value, which may lie in a caller."""
+        result, attempt, finding = best.result, best.attempt, best.attempt.inspector.finding
+        if finding is None or (result.origin and result.origin.location):
+            return
+        value, starts = finding.breach.value, self._file.manifest["starts"]
+        further = [s for s in starts[starts.index(attempt.start) + 1 :] if s["kind"] == "frame"]
+        # The CPU's value may differ from the device's, which was the one that was followed.
+        again = [] if result.origin or attempt.follow == value else [attempt.start]
+        for other in self._attempts([*again, *further], value if math.isfinite(value) else None):
+            found = result_of(other)
+            if found.outcome == "reproduced" and found.origin:
+                if found.origin.location or not result.origin:
+                    result.origin, result.nan_origin = found.origin, found.nan_origin
+                if found.origin.location:
+                    return
 
     def _side_effects(self) -> list[str]:
         written, refused = self.scratch.written, self._confinement.refused
@@ -89,15 +136,15 @@ class Search:
             f"the replay was not allowed to {each}" for each in refused
         ]
 
-    def _attempts(self) -> Iterator[Attempt]:
+    def _attempts(self, starts: list[Start], follow: float | None) -> Iterator[Attempt]:
         python = self._file.manifest["environment"]["python"]
-        for start in self._file.manifest["starts"]:
+        for start in starts:
             if start["kind"] != "operator" and python != environment.python_version():
                 self._notes.append(f"{title_of(start)} needs Python {python}, which saved it")
                 continue
             cuts = start["cuts"] if start["kind"] == "frame" else [0]
             while cuts:
-                (attempt := self.fresh(start, cuts[0])).run()
+                (attempt := self.fresh(start, cuts[0], follow)).run()
                 if not isinstance(attempt.error, InputChanged):
                     yield attempt
                 cuts = _later_cuts(attempt, cuts[1:])
@@ -112,12 +159,13 @@ def _is_conclusive(attempt: Attempt) -> bool:
 
 def _later_cuts(attempt: Attempt, cuts: list[int]) -> list[int]:
     """Those past the step that went wrong. If none did, only the last is worth a try."""
-    if not (cuts and attempt.loaded):
+    if not (cuts and attempt.loaded) or attempt.start["kind"] != "frame":
         return []
     error, steps = attempt.error, attempt.outline.steps
     stack = of_traceback(error.__traceback__).stack if error else []
     line = error.line if isinstance(error, InputChanged) else stack[0].line if stack else None
     if line is not None and line < steps[-1].statement.lineno:
-        return [cut for cut in cuts if steps[cut].statement.lineno > line]
+        firsts = {cut: attempt.project.outline_of(attempt.start, cut).steps[0] for cut in cuts}
+        return [cut for cut, step in firsts.items() if step.statement.lineno > line]
     has_culprit = kind_of_fault(attempt.file.manifest) == "bad-operand"
-    return cuts[-1:] if has_culprit else []
+    return cuts[-1:] if has_culprit and outcome_of(attempt) != "reproduced" else []

@@ -13,12 +13,12 @@ from saferepr._diagnose.target import of_traceback
 from saferepr._faultfile.loading import NotInThisTorchError
 from saferepr._faultfile.manifest import Manifest, Start, kind_of_fault
 from saferepr._faultfile.proof import operand_digest
-from saferepr._places import Location, short_path, users_location
+from saferepr._places import Location, users_location
+from saferepr._render.numbers import number_text
 from saferepr._replay.attempt import Attempt
 from saferepr._replay.inspector import Finding
 from saferepr._replay.result import Origin, Outcome, Result
 from saferepr._replay.span import is_at
-from saferepr._rewind.environment import edited_files
 from saferepr._text import listed, one_line, size_text
 
 # Torch has no class or code for these errors, so their texts are all that tells them apart.
@@ -119,8 +119,6 @@ def differences(attempt: Attempt) -> list[str]:
         found.append("half precision rounds differently on the CPU")
     if any("cache" in path.lower() or "past_key" in path for path in attempt.inputs):
         found.append("the call may already have extended its cache")
-    if edited := edited_files(manifest["environment"]):
-        found.append(f"edited since the fault: {listed([*map(short_path, edited)])}")
     if str(manifest.get("torch")).partition("+")[0] != torch.__version__.partition("+")[0]:
         found.append(f"the file is from torch {manifest.get('torch')}")
     return found
@@ -159,6 +157,12 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
         notes.append(
             "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
         )
+    if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) == "bad-operand":
+        caveats = "; ".join(differences(attempt))
+        doubt = f"the edit may fix this input, but {caveats}"
+        return [*notes, doubt if caveats else "the edit fixes this input"]
+    if outcome == "reproduced" and attempt.edits_run:
+        notes.append("the edited code has run, and still has the fault")
     if outcome == "passed":
         return notes + _why_it_passed(attempt)
     if outcome == "other-error" and manifest["diagnosis"]:
@@ -176,6 +180,7 @@ def _why_it_is_another(attempt: Attempt) -> str:
 
 def result_of(attempt: Attempt) -> Result:
     error, outcome = error_of(attempt), outcome_of(attempt)
+    finding = attempt.inspector.finding
     return Result(
         outcome=outcome,
         notes=_notes(attempt, outcome),
@@ -186,12 +191,23 @@ def result_of(attempt: Attempt) -> Result:
         inputs=attempt.inputs,
         stand_ins=attempt.stand_ins,
         nan_origin=_nan_origin(attempt),
+        origin=None if not finding or _is_in_doubt(finding, attempt) else finding.origin,
+        bad_value=_bad_value(finding),
     )
+
+
+def _bad_value(finding: Finding | None) -> str:
+    if finding is None or finding.nan_origin:
+        return "NaN or infinity"
+    return f"the value {number_text(finding.breach.value, finding.breach.values.dtype)}"
+
+
+def _is_in_doubt(finding: Finding, attempt: Attempt) -> bool:
+    return finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
 
 
 def _nan_origin(attempt: Attempt) -> Origin | None:
     finding, non_finite = attempt.inspector.finding, attempt.inspector.non_finite
     if finding is None:
         return non_finite.first.origin if non_finite and non_finite.first else None
-    in_doubt = finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
-    return None if in_doubt else finding.origin
+    return None if _is_in_doubt(finding, attempt) else finding.nan_origin

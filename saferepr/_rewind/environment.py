@@ -46,7 +46,7 @@ def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def _digest(file: str) -> str | None:
+def digest_of(file: str) -> str | None:
     try:
         return hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()
     except ours(OSError):
@@ -65,7 +65,7 @@ def capture() -> Environment:
         "argv": [str(argument) for argument in sys.argv],
         "path": [os.path.join(folder or "", entry) for entry in sys.path if isinstance(entry, str)],
         "folder": folder,
-        "digests": {file: _digest(file) for file in sorted(files)},
+        "digests": {file: digest_of(file) for file in sorted(files)},
         "time": time.time(),
     }
 
@@ -83,7 +83,7 @@ def restore(environment: Environment) -> None:
 
 def edited_files(environment: Environment) -> list[str]:
     digests = environment["digests"].items()
-    return [file for file, digest in digests if _digest(file) not in (digest, None)]
+    return [file for file, digest in digests if digest_of(file) not in (digest, None)]
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:

@@ -43,8 +43,8 @@ def _nested(steps: list[Step], depth: int = 0) -> list[ast.stmt]:
     return [*outside, ast.copy_location(ast.With(block.items, _nested(inside, depth + 1)), block)]
 
 
-def _body(outline: Outline, cut: int, inclusive: bool, goes_on: bool) -> list[ast.stmt]:
-    *steps, last = outline.steps[cut:]
+def _body(outline: Outline, inclusive: bool, goes_on: bool) -> list[ast.stmt]:
+    *steps, last = outline.steps
     nothing = statement_at(last.statement.lineno, "pass")
     ending = outline.rest if goes_on else [last.statement if inclusive else nothing]
     steps += [Step(statement, last.withs) for statement in ending]
@@ -63,13 +63,13 @@ def _body(outline: Outline, cut: int, inclusive: bool, goes_on: bool) -> list[as
 def compile_steps(
     outline: Outline,
     file: str,
-    cut: int,
     names: Iterable[str],
     inclusive: bool,
     pauses: list[Location],
+    goes_on: bool,
 ) -> types.CodeType:
-    """For a function, `names` become its parameters. With `pauses`, it runs on to the end."""
-    body, function = _body(outline, cut, inclusive, bool(pauses)), outline.function
+    """For a function, `names` become its parameters. If it `goes_on`, it ends with its block."""
+    body, function = _body(outline, inclusive, goes_on), outline.function
     add_pauses(body, file, pauses)
     if function is None:
         return _compile(body, file)

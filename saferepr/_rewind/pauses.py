@@ -7,6 +7,7 @@ import copy
 import gc
 import types
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from saferepr._diagnose.source_code import parse, source_of
@@ -60,7 +61,12 @@ def statement_at(line: int, source: str) -> Any:
     return statement
 
 
-def pause_functions_in(file: str, places: list[Location]) -> None:
+def functions_in(file: str) -> list[types.FunctionType]:
+    functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
+    return [function for function in functions if function.__code__.co_filename == file]
+
+
+def pause_functions_in(file: str, places: list[Location], undo: ExitStack) -> None:
     """Gives new code to every function that holds one, itself or in a function that it defines."""
     if (tree := parse(source_of(file))) is None:
         return
@@ -71,9 +77,9 @@ def pause_functions_in(file: str, places: list[Location]) -> None:
     )
     # Equal code means that the source has not been edited since the function was made.
     replacements = {old: new for old, new in zip(before, after, strict=True) if old != new}
-    for function in gc.get_objects():
-        if type(function) is types.FunctionType and function.__code__.co_filename == file:
-            function.__code__ = replacements.get(function.__code__, function.__code__)
+    for function in functions_in(file):
+        undo.callback(setattr, function, "__code__", function.__code__)
+        function.__code__ = replacements.get(function.__code__, function.__code__)
 
 
 def _codes_in(code: types.CodeType) -> list[types.CodeType]:

@@ -33,6 +33,7 @@ _MAY_ALIAS = frozenset(
 _RANDOM = re.compile(
     r"rand(n|int|perm|om|range)?(_like)?|normal|bernoulli|multinomial|r?sample|choice"
 )
+_DATA = (torch.Tensor, View, Container)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -181,5 +182,9 @@ def must_not_repeat(statement: ast.stmt, values: Mapping[str, object], in_script
     # At module level there is no entry to go back to, so only plain computing is repeated.
     if isinstance(statement, ast.Expr):
         return not (isinstance(statement.value, ast.Call) and _called(statement.value) == "print")
-    is_data = all(issubclass(type(v), (torch.Tensor, View, Container)) or is_plain(v) for v in made)
+    # An object that is made from tensors, such as a distribution, is part of that computing.
+    is_data = all(issubclass(type(value), _DATA) or is_plain(value) for value in made) or any(
+        type(values.get(name)) is View or issubclass(type(values.get(name)), torch.Tensor)
+        for name in _reads(statement)
+    )
     return not (isinstance(statement, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and is_data)

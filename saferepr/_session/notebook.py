@@ -8,8 +8,11 @@ from typing import Any
 
 from saferepr._contain import contained
 from saferepr._device import devices
-from saferepr._diagnose.diagnosis import Row, facts_of, report_of
+from saferepr._diagnose.diagnosis import Diagnosis, Row, facts_of, report_of
+from saferepr._picture.guilty import guilty_subject
+from saferepr._picture.still import html_of
 from saferepr._places import Cells
+from saferepr._recorder.views import plain_torch
 from saferepr._recover.on_cpu import on_cpu
 from saferepr._session import reporter
 from saferepr._state import Attendants, session
@@ -82,3 +85,12 @@ def _after_cell(result: Any) -> None:
                 say(report_of(diagnosis, Row("replay", "import saferepr; saferepr.replay()")))
             else:
                 say(report_of(diagnosis))
+            _show_picture(diagnosis)
+
+
+def _show_picture(diagnosis: Diagnosis) -> None:
+    if not hasattr(_shell(), "kernel"):  # A terminal cannot show it.
+        return
+    with contained("the picture"), plain_torch():
+        if subject := guilty_subject(diagnosis):
+            _shell().display_pub.publish({"text/html": html_of(subject)})

@@ -17,6 +17,8 @@ from saferepr._evidence.progress import is_behind
 from saferepr._recorder.active import recorder
 from saferepr._recorder.guard import guard_with
 from saferepr._recorder.interface import WATCHING
+from saferepr._records import loaders
+from saferepr._records.collating import RECORDS
 from saferepr._render import reprs
 from saferepr._session import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
 from saferepr._session.vigil import Vigil
@@ -79,6 +81,9 @@ def _watch_when_cuda_starts() -> None:
     wiring = session.part(Wiring)
     if _torch.VERSION >= _OLDEST_TO_WATCH:
         allocator.start_following()
+        if torch.version.cuda:
+            with contained(RECORDS):
+                loaders.start()
     if torch.cuda.is_initialized():
         _watch_cuda()
     elif session.settings.asked and (obstacle := obstacle_to_watching()):

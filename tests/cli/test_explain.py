@@ -1,4 +1,6 @@
+import html
 import io
+import textwrap
 import tracemalloc
 
 import pytest
@@ -37,17 +39,49 @@ def test_repeated_lines_are_collapsed_and_explained(programs):
 @pytest.mark.parametrize(
     ("change", "encoding"),
     [
-        (lambda line: f"[rank0]: {line}", "utf-8"),
+        (lambda line: f"12:00:01 | {line}", "utf-8"),
         (lambda line: f"\x1b[31m{line.replace('Assertion', chr(27) + '[1mAssertion')}", "utf-8"),
         (lambda line: line.replace("\n", "\r\n"), "utf-16"),
         (lambda line: line, "utf-16-le"),
         (lambda line: line, "utf-8-sig"),
         (lambda line: f"époque 3\r{line}", "cp1252"),
         (lambda line: line.replace(" && ", " &&\r\n"), "utf-16"),
+        (lambda line: f"<span class='x'>{html.escape(line)}</span><br>", "utf-8"),
+        (lambda line: html.escape(line).replace(" `", "").replace("` ", ""), "utf-8"),
     ],
 )
 def test_prefixes_colours_and_encodings_change_nothing(change, encoding):
     assert explained("".join(map(change, LOG.splitlines(True))), encoding) == explained(LOG)
+
+
+def test_lines_may_be_wrapped_at_any_width():
+    for width in range(1, 130):
+        cut = (LOG[at : at + width].strip(" ") for at in range(0, len(LOG), width))
+        assert explained("\n".join(cut)) == explained(LOG), width
+        assert explained(textwrap.fill(LOG, width)) == explained(LOG), width
+
+
+CURRENT = (
+    "[CUDA_KERNEL_ASSERT] /a/Repeat.cu:20: compute_cuda_kernel: block: [0,0,0], thread: [12,0,0]: "
+    "Assertion failed: `result_size == cumsum_ptr[size - 1]`: Invalid input! In `repeat_interleave`"
+)
+
+
+@pytest.mark.parametrize(
+    ("extra", "advice"),
+    [
+        ("", "saferepr run your_script.py"),
+        ("[rank1]:", "SAFEREPR_AUTO=1"),
+        ('File "C:\\Users\\me\\train.py", line 3', "--mode guard"),
+        ("Cell In[4], line 2", "%load_ext saferepr"),
+        ("RuntimeError: HIP error: unspecified launch failure", "cannot watch on ROCm"),
+        ("see https://pytorch.org/docs/ for more", "saferepr run your_script.py"),
+    ],
+)
+def test_the_next_step_fits_the_platform(extra, advice):
+    text = explained(f"{extra}\n{CURRENT}")
+    assert "`result_size == cumsum_ptr[size - 1]`" in text and "1 time, in Repeat.cu" in text
+    assert advice in text
 
 
 ROWS = (ROOT / "tests/hardware/operators.txt").read_text().splitlines()
@@ -78,6 +112,7 @@ def test_every_assertion_that_a_gpu_printed_is_known(printed):
         ("Unable to get repr for <class 'torch.Tensor'>", "may show a fault in disguise"),
         ("Expected all tensors to be on the same device, but found", "a device mismatch"),
         ("CUDA error: out of memory\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.", "none found"),
+        ("Assertion `input_val >= zero && input_val <= one` failed.", "nn.BCELoss"),
         ("AssertionError: Assertion `x` failed", "none found"),
         ("", "none found"),
     ],

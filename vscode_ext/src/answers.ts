@@ -7,6 +7,7 @@ export interface Location {
 }
 
 export interface Diagnosis {
+  kind?: string;
   user: Location | null;
   after: Location | null;
   before: Location | null;
@@ -23,6 +24,9 @@ export interface Status extends Finding {
   torch: boolean;
   /** The debuggee's paths as the editor knows them, after `pathMappings`. */
   files: Record<string, string>;
+  /** The first release sends neither of these. */
+  host?: string;
+  requests?: string[];
 }
 
 export interface Result {
@@ -40,6 +44,7 @@ export interface Saved {
   file: string;
   python: string;
   program: string;
+  env?: Record<string, string>;
 }
 
 export interface Answers {
@@ -48,6 +53,8 @@ export interface Answers {
   progress: Result;
   cancel: object;
   save: Saved;
+  picture: { name: string };
+  tile: object;
 }
 
 /** What `saferepr show --json` prints. */

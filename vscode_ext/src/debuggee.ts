@@ -32,6 +32,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   readonly mode: string | undefined;
   isReplay = false;
   usesTorch = false;
+  isOnThisMachine = true;
   stoppedThread: number | undefined;
   stops = 0;
   hasEnded = false;
@@ -47,6 +48,11 @@ export class Debuggee implements vscode.DebugAdapterTracker {
 
   get isWatched(): boolean {
     return this.mode !== "off" && !this.isReplay && !this.configuration.noDebug;
+  }
+
+  /** Whether it has been resumed from a stop, and has yet to reach the next. */
+  get isOnItsWay(): boolean {
+    return this.stops > 0 && this.stoppedThread === undefined && !this.hasEnded;
   }
 
   onWillReceiveMessage({ command, arguments: details }: Message): void {
@@ -98,7 +104,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   async ask<Request extends keyof Answers>(
     frameId: number,
     request: Request,
-    ...rest: number[]
+    ...rest: (number | string)[]
   ): Promise<Answers[Request]> {
     const { result } = (await this.session.customRequest("evaluate", {
       expression: question(BUNDLE, request, ...rest),

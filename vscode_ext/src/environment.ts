@@ -17,10 +17,10 @@ export interface Configuration {
   subProcess?: boolean;
 }
 
-/** Undefined leaves the choice to the program's own environment. */
+/** Undefined leaves the choice to the program's own environment, and then to its platform. */
 export function modeOf(configuration: Configuration, setting: string): string | undefined {
   const own = configuration.env?.SAFEREPR?.trim().toLowerCase();
-  return own || (setting === "watch" ? undefined : setting);
+  return own || (setting === "auto" ? undefined : setting);
 }
 
 export function loadsPlugin({ env }: Configuration): boolean {

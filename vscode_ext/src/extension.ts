@@ -5,8 +5,10 @@ import * as vscode from "vscode";
 import { Debuggee } from "./debuggee";
 import { environmentFor } from "./environment";
 import { faultEditor, replayFile } from "./fault_file";
+import { bringToFront, keepReplayInFront } from "./focus";
 import { decorate, goTo, markResources, setMarks } from "./marks";
 import { explained, log, panel } from "./messages";
+import { viewTensor } from "./picture";
 import { replayFrame } from "./replay";
 import { unsealed } from "./second_session";
 import { type MenuTarget, selectionOf } from "./selection";
@@ -45,7 +47,9 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
       debug.registerDebugAdapterTrackerFactory(type, trackers),
     ]),
     debug.onDidChangeActiveDebugSession(offerReplay),
+    debug.onDidChangeActiveDebugSession(keepReplayInFront),
     Debuggee.onStop(lookForFault),
+    Debuggee.onStop((debuggee) => debuggee.isReplay && bringToFront(debuggee)),
     Debuggee.onEnd(({ session }) => setMarks(session.id, [])),
     window.onDidChangeVisibleTextEditors(decorate),
     window.registerCustomEditorProvider("saferepr.fault", faultEditor),
@@ -54,6 +58,7 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
       explained(async (_: unknown, target?: MenuTarget) => replayFrame(await selectionOf(target))),
     ),
     commands.registerCommand("saferepr.replayFile", explained(replayFile)),
+    commands.registerCommand("saferepr.viewTensor", explained(viewTensor)),
     commands.registerCommand("saferepr.goTo", explained(goTo)),
   );
 }

@@ -1,9 +1,14 @@
 /** Each session's marks: beside the line in the editor, and in Problems. */
 
+import { existsSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 
 import type { Location } from "./answers";
 import type { Mark } from "./wording";
+
+const SETTLING_MS = 700;
+const LONGEST_WAIT_MS = 5000;
 
 const problems = vscode.languages.createDiagnosticCollection("saferepr");
 const culpritStyle = style("editorError.foreground");
@@ -66,13 +71,23 @@ export function decorate(): void {
   }
 }
 
+/** Brings a line into view, once VS Code has shown the stop and its exception in its own way. */
+export async function reveal(at: Location): Promise<void> {
+  for (let waited = 0; waited < LONGEST_WAIT_MS; waited += SETTLING_MS) {
+    const hasShownTheStop = vscode.debug.activeStackItem instanceof vscode.DebugStackFrame;
+    await sleep(SETTLING_MS);
+    if (hasShownTheStop) break;
+  }
+  if (!existsSync(at.file)) return;
+  const editor = await vscode.window.showTextDocument(vscode.Uri.file(at.file), {
+    preserveFocus: true,
+  });
+  editor.revealRange(rangeOf(at), vscode.TextEditorRevealType.InCenterIfOutsideViewport);
+}
+
 export async function goTo(at: Location): Promise<void> {
   const { start } = rangeOf(at);
-  try {
-    await vscode.workspace.fs.stat(vscode.Uri.file(at.file));
-  } catch {
-    throw new Error(`${at.file} is not on this machine`);
-  }
+  if (!existsSync(at.file)) throw new Error(`${at.file} is not on this machine`);
   await vscode.window.showTextDocument(vscode.Uri.file(at.file), {
     selection: new vscode.Range(start, start),
   });

@@ -1,5 +1,6 @@
 /** Notifications, and the output panel that holds their long forms. */
 
+import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 
 import { reasonOf, withoutLinks } from "./wording";
@@ -14,10 +15,33 @@ const SHOW = {
   error: vscode.window.showErrorMessage,
 };
 
-export function notify(level: keyof typeof SHOW, text: string, buttons: Buttons = {}): void {
-  void SHOW[level](withoutLinks(text), ...Object.keys(buttons)).then(
-    explained((choice) => choice && buttons[choice]?.()),
+const TOAST_MS = 400;
+
+let withdrawals = Promise.resolve();
+
+/** Returns what takes the notification away again. */
+export function notify(
+  level: keyof typeof SHOW,
+  text: string,
+  buttons: Buttons = {},
+): () => Promise<void> {
+  const show = () => SHOW[level](withoutLinks(text), ...Object.keys(buttons));
+  let isOpen = true;
+  void show().then(
+    explained((choice) => {
+      isOpen = false;
+      return choice && buttons[choice]?.();
+    }),
   );
+  return () => (withdrawals = withdrawals.then(() => (isOpen ? withdraw(show) : undefined)));
+}
+
+/** No API closes a notification. But the same one shown again replaces it, and is then the first. */
+async function withdraw(show: () => Thenable<unknown>): Promise<void> {
+  void show();
+  await sleep(TOAST_MS);
+  await vscode.commands.executeCommand("notifications.focusToasts");
+  await vscode.commands.executeCommand("notification.clear");
 }
 
 /** Wraps what the user asked for, so that its failure is one line. */

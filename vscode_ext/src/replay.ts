@@ -1,4 +1,7 @@
-/** Replay on CPU: in a child of the paused program or, if that cannot attach, a second session. */
+/**
+ * Replay on CPU. It is a session of its own, which Restart and Stop affect alone. For a program on
+ * another machine it has to be a child of that program.
+ */
 
 import { existsSync } from "node:fs";
 
@@ -7,7 +10,6 @@ import { Debuggee } from "./debuggee";
 import { log } from "./messages";
 import { inSecondSession } from "./second_session";
 import type { Selection } from "./selection";
-import { remove } from "./temporary";
 import { type Waiting, withProgress } from "./waiting";
 
 const SAVING = "copying the frame's inputs";
@@ -22,8 +24,8 @@ export async function replayFrame(selection: Selection): Promise<void> {
   busy.add(debuggee);
   try {
     await withProgress(async (waiting) => {
-      const isDone =
-        debuggee.configuration.subProcess !== false && (await inChild(selection, waiting));
+      const needsChild = !debuggee.isOnThisMachine && debuggee.configuration.subProcess !== false;
+      const isDone = needsChild && (await inChild(selection, waiting));
       if (!isDone) await fromSavedFile(selection, waiting);
     });
   } finally {
@@ -43,9 +45,7 @@ async function inChild({ debuggee, frameId }: Selection, waiting: Waiting): Prom
   });
   try {
     waiting.step = SAVING;
-    const { replay, folder } = await debuggee.ask(frameId, "replay");
-    // Stop kills a launched program with its children, so that neither can clean up.
-    if (debuggee.configuration.request === "launch") debuggee.whenEnded(() => remove(folder));
+    const { replay } = await debuggee.ask(frameId, "replay");
     waiting.step = "running";
     const result = await waiting.until(() => resultOf(debuggee, replay, seen.child));
     if (result?.stops && !result.attached) return false;
@@ -98,6 +98,6 @@ async function fromSavedFile({ debuggee, frameId }: Selection, waiting: Waiting)
     );
   }
   const { env, cwd, justMyCode } = debuggee.configuration;
-  const replay = { ...saved, isTemporary: true, like: { env, cwd, justMyCode } };
+  const replay = { ...saved, isTemporary: true, like: { env: saved.env ?? env, cwd, justMyCode } };
   await inSecondSession(debuggee.session.workspaceFolder, replay, waiting);
 }

@@ -1,5 +1,5 @@
 import * as vscode from "vscode";
 
 export function modeSetting(folder: vscode.WorkspaceFolder | undefined): string {
-  return vscode.workspace.getConfiguration("saferepr", folder).get("mode", "watch");
+  return vscode.workspace.getConfiguration("saferepr", folder).get("mode", "auto");
 }

@@ -1,11 +1,13 @@
 /** At each stop, asks whether there is a fault and shows the answer. */
 
+import { hostname } from "node:os";
 import * as vscode from "vscode";
 
 import type { Status } from "./answers";
 import { Debuggee } from "./debuggee";
-import { goTo, setMarks } from "./marks";
+import { goTo, reveal, setMarks } from "./marks";
 import { type Buttons, log, notify, showText } from "./messages";
+import { showPicture } from "./picture";
 import { replayFrame } from "./replay";
 import { selectionIn } from "./selection";
 import { type Mark, marksOf } from "./wording";
@@ -29,6 +31,8 @@ export function offerReplay(): void {
 
 function show(debuggee: Debuggee, status: Status): void {
   debuggee.usesTorch = status.torch;
+  debuggee.isOnThisMachine =
+    debuggee.configuration.request === "launch" || status.host === hostname();
   offerReplay();
   const marks = marksOf(status).map((mark) => {
     const file = status.files[mark.at.file] ?? mark.at.file;
@@ -45,10 +49,15 @@ function announce(debuggee: Debuggee, status: Status, culprit: Mark | undefined)
   const buttons: Buttons = {
     ...(culprit && { "Go to culprit": () => goTo(culprit.at) }),
     "Replay on CPU": async () => replayFrame(await selectionIn(debuggee)),
+    ...(status.diagnosis?.kind === "bad-operand" && {
+      "View Tensor": () => showPicture(debuggee, ""),
+    }),
     Report: () => showText(status.report ?? ""),
   };
   let text = `saferepr: ${status.headline ?? ""}`;
   if (culprit) text += ` (${vscode.workspace.asRelativePath(culprit.at.file)}:${culprit.at.line})`;
   else if (status.late) text += ". To find the culprit, attach before the fault happens.";
-  notify("error", text, buttons);
+  debuggee.whenEnded(notify("error", text, buttons));
+  if (culprit)
+    reveal(culprit.at).catch((error: unknown) => log("the culprit was not shown", error));
 }

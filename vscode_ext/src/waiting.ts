@@ -5,7 +5,6 @@ import * as vscode from "vscode";
 
 import type { Result } from "./answers";
 import type { Debuggee } from "./debuggee";
-import { bringToFront } from "./focus";
 import { notify, showText } from "./messages";
 import { summaryOf } from "./wording";
 
@@ -36,11 +35,15 @@ export class Waiting {
       this.step = "stopping in the debugger";
       await this.until(() => replay.stops > 0 || replay.hasEnded || undefined);
       if (this.isCancelled()) return;
-      await bringToFront(replay);
     }
-    notify(result.outcome === "reproduced" ? "information" : "warning", summaryOf(result), {
-      Details: () => showText(result.text),
-    });
+    const withdraw = notify(
+      result.outcome === "reproduced" ? "information" : "warning",
+      summaryOf(result),
+      {
+        Details: () => showText(result.text),
+      },
+    );
+    if (result.attached) replay?.whenEnded(withdraw);
   }
 }
 

@@ -73,8 +73,25 @@ scenario("attaching brings saferepr in, and follows path mappings", (scene) =>
   }),
 );
 
+// Another host name makes it a program on another machine.
+const REMOTE = LISTENING.replace("import debugpy", "$&, socket; socket.gethostname = str");
+
+scenario("on another machine, the replay is a child of the program", (scene) =>
+  attached(scene, REMOTE, async (editor) => {
+    await editor.press(/index 1420/, "Replay on CPU");
+    await editor.stoppedIn("forward", "train.py", CULPRIT);
+    await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+    assert.ok(scene.server.messages().some(({ event }) => event === "debugpyAttach"));
+    await editor.toolbar("Step Over").click();
+    await editor.page.locator(".exception-widget", { hasText: "IndexError" }).waitFor();
+    await editor.toolbar("Continue").click();
+    await editor.stoppedIn("train", "train.py", SURFACED);
+    assert.doesNotMatch(JSON.stringify(scene.server.messages()), /disconnected unexpectedly/);
+  }),
+);
+
 scenario("a child that turns out to have no debugger gives way to a second session", (scene) => {
-  const source = LISTENING.replace("import debugpy", "$&; debugpy.configure(subProcess=False)");
+  const source = REMOTE.replace("gethostname = str", "$&; debugpy.configure(subProcess=False)");
   return attached(scene, source, async (editor) => {
     await editor.press(/index 1420/, "Replay on CPU");
     await editor.stoppedIn("forward", "train.py", CULPRIT);

@@ -38,7 +38,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.toolbar("Replay on CPU").click();
   await editor.notification(/Replaying on the CPU/).waitFor();
   await editor.stoppedIn("forward", "train.py", CULPRIT);
-  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\d+, /);
+  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\[\d+\], /);
   await editor.notification(/saferepr replay: reproduced.*IndexError/).waitFor();
   assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
   assert.deepEqual(await editor.filesInCallStack(), ["train.py"]);
@@ -46,7 +46,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.evaluate("int(captions[7, 0]), self.embed.weight.is_cpu", "(1420, True)");
   assert.equal(await editor.toolbar("Replay on CPU").count(), 0);
 
-  await editor.toolbar("Continue").click();
+  await editor.toolbar("Stop").click();
   await editor.stoppedIn("train", "train.py", SURFACED);
   await editor.variable("loss", /device lost/);
   await eventually(() => assert.deepEqual(server.leftovers(), []));
@@ -85,8 +85,8 @@ scenario("odd paths, PYTHONPATH and sitecustomize work, in the replay too", asyn
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
   assert.equal((await editor.marks())[0]?.[1], HEADLINE);
 
-  await editor.selectFrame("train", SURFACED);
-  await editor.cursorOn("train.py", SURFACED);
+  await editor.toolbar("Stop").click();
+  await editor.stoppedIn("train", "train.py", SURFACED);
   await editor.stopDebugging();
   await eventually(() => assert.deepEqual(scene.server.leftovers(), []));
 });

@@ -31,7 +31,7 @@ scenario("a fault file opens as its report, and replays from there", async (scen
   await editor.openReport(NAME);
   await editor.report().getByRole("heading", { name: HEADLINE }).waitFor();
   const text = await editor.report().locator("body").innerText();
-  assert.match(text, /1 bad value, at \[7, 0\]/);
+  assert.match(text, /captions\[7, 0\] = 1420/);
   assert.match(text, /captions\s+Tensor\[11, 1\] int64 cuda:0 \(device lost; value at the fault/);
   await editor.screenshot("fault-file");
   await editor.report().getByRole("link", { name: "Go to culprit" }).click();

@@ -41,30 +41,50 @@ def leave(y):
 leave(wait(torch.ones(1).cuda()))
 `;
 
-scenario("where no child can attach, the replay is a second session", async ({ open, server }) => {
-  const editor = await open({ files: { "train.py": TRAIN }, launch: { subProcess: false } });
-  await editor.startDebugging();
-  await editor.notification(/index 1420/).waitFor();
+// The guilty line takes longer than VS Code waits before it turns to another session.
+const SLOW = TRAIN.replace("import torch\n", "import time, torch\n").replace(
+  "self.embed(captions)",
+  "time.sleep(0 if imgs.is_cuda else 2) or $&",
+);
 
-  await editor.command("saferepr: Replay on CPU");
-  await editor.stoppedIn("forward", "train.py", CULPRIT);
-  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
-  await editor.notification(/saferepr replay: reproduced/).waitFor();
-  assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
-  assert.ok(!server.messages().some(({ event }) => event === "debugpyAttach"));
-  await editor.screenshot("second-session");
+scenario(
+  "the replay keeps the focus through its steps, restarts, and ends quietly",
+  async ({ open, server }) => {
+    const editor = await open({ files: { "train.py": SLOW } });
+    await editor.startDebugging();
+    await editor.notification(/index 1420/).waitFor();
 
-  const stops = () => server.messages().filter(({ event }) => event === "stopped").length;
-  await editor.toolbar("Restart").click();
-  await eventually(() => assert.equal(stops(), 3));
-  await editor.stoppedIn("forward", "train.py", CULPRIT);
-  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+    await editor.command("saferepr: Replay on CPU");
+    await editor.stoppedIn("forward", "train.py", CULPRIT);
+    await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+    await editor.notification(/saferepr replay: reproduced/).waitFor();
+    assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
 
-  assert.notDeepEqual(server.leftovers(), []);
-  await editor.toolbar("Stop").click();
-  await editor.stoppedIn("train", "train.py", SURFACED);
-  await eventually(() => assert.deepEqual(server.leftovers(), []));
-});
+    await editor.toolbar("Step Over").click();
+    await editor.page.locator(".exception-widget", { hasText: "IndexError" }).waitFor();
+    await editor.evaluate("captions.is_cpu", "True");
+    await editor.screenshot("replay-error");
+
+    const stops = () => server.messages().filter(({ event }) => event === "stopped").length;
+    await editor.toolbar("Restart").click();
+    await eventually(() => assert.equal(stops(), 4));
+    await editor.stoppedIn("forward", "train.py", CULPRIT);
+    await editor.evaluate("captions[7] = 3; print(captions.is_cpu)", "");
+    await editor.toolbar("Step Over").click();
+    await editor.variable("words", /^Tensor\[11, 1, 8\] float32 cpu/);
+    await editor.screenshot("replay-mended");
+
+    assert.notDeepEqual(server.leftovers(), []);
+    await editor.toolbar("Continue").click();
+    await editor.stoppedIn("train", "train.py", SURFACED);
+    await eventually(() => assert.deepEqual(server.leftovers(), []));
+    await eventually(async () => assert.equal((await editor.notifications()).length, 1));
+    assert.doesNotMatch(JSON.stringify(server.messages()), /disconnected unexpectedly/);
+    await editor.screenshot("replay-ended");
+    await editor.stopDebugging();
+    await eventually(async () => assert.deepEqual(await editor.notifications(), []));
+  },
+);
 
 scenario("the call stack's menu replays the frame that was clicked", async ({ open }) => {
   const editor = await open({ files: { "train.py": HEALTHY } });

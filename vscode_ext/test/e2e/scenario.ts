@@ -74,7 +74,10 @@ export function write(folder: string, files: Record<string, string>): void {
 
 export function scenario(title: string, play: (scene: Scene) => Promise<void>): void {
   test(title, { timeout: 5 * STEP_MS }, async () => {
-    const context = await browser.newContext({ viewport: { width: 1800, height: 960 } });
+    const context = await browser.newContext({
+      viewport: { width: 1800, height: 960 },
+      permissions: ["clipboard-read", "clipboard-write"],
+    });
     context.setDefaultTimeout(STEP_MS);
     const workbench = new Workbench(await context.newPage());
     const home = fs.mkdtempSync(path.join(root, "home-"));

@@ -102,6 +102,11 @@ export class Workbench {
     });
   }
 
+  variableRow(name: string): Locator {
+    const label = this.page.locator(".name").getByText(`${name} =`, { exact: true });
+    return this.page.locator(".debug-variables .monaco-list-row", { has: label }).first();
+  }
+
   async variableNames(): Promise<string[]> {
     return (await this.texts(".debug-variables .name")).map((name) => name.replace(/ =$/, ""));
   }
@@ -184,13 +189,15 @@ export class Workbench {
     return this.texts(".markers-panel .marker-message-line");
   }
 
-  async evaluate(expression: string, result: string): Promise<void> {
+  async evaluate(expression: string, result: string | RegExp): Promise<void> {
     await this.command("Debug Console: Focus on Debug Console View");
     await this.page.locator(".repl-input-wrapper .monaco-editor.focused").waitFor();
     await this.page.keyboard.insertText(expression);
     await this.page.keyboard.press("Enter");
     await eventually(async () => {
-      assert.equal((await this.texts(".repl .evaluation-result")).at(-1), result);
+      const shown = (await this.texts(".repl .evaluation-result")).at(-1) ?? "";
+      if (typeof result === "string") assert.equal(shown, result);
+      else assert.match(shown, result);
     });
   }
 
@@ -218,6 +225,7 @@ export class Workbench {
     });
   }
 
+  /** The page in the visible web view: a report, or a picture. */
   report(): FrameLocator {
     return this.page.frameLocator("iframe.webview:visible").frameLocator("#active-frame");
   }

@@ -10,23 +10,23 @@ const INTERNAL = { request: "launch", console: "internalConsole" };
 const TERMINAL = { request: "launch", console: "integratedTerminal" };
 
 const CASES: [string, Configuration, string, Environment | undefined][] = [
-  ["the editor's PYTHONPATH is kept", INTERNAL, "watch", { PYTHONPATH: after("/inherited") }],
+  ["the editor's PYTHONPATH is kept", INTERNAL, "auto", { PYTHONPATH: after("/inherited") }],
   [
     "the configuration's variables are kept",
     { ...TERMINAL, env: { PYTHONPATH: "/mine", A: "1" } },
-    "watch",
+    "auto",
     { PYTHONPATH: after("/mine"), A: "1" },
   ],
   [
     "a PYTHONPATH that the configuration removes stays removed",
     { ...INTERNAL, env: { PYTHONPATH: null } },
-    "watch",
+    "auto",
     { PYTHONPATH: PLUGIN_FOLDER },
   ],
   [
     "a restart adds nothing twice",
     { ...INTERNAL, env: { PYTHONPATH: after("/mine") } },
-    "watch",
+    "auto",
     { PYTHONPATH: after("/mine") },
   ],
   ["a terminal's PYTHONPATH is not replaced", TERMINAL, "render", { SAFEREPR: "render" }],

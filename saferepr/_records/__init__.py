@@ -1,0 +1,1 @@
+"""Which records of a data set a batch came from."""
