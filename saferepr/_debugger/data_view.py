@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from _pydevd_bundle import pydevd_vars
 
 from saferepr._device.interface import Health
 from saferepr._errors import SafereprError
@@ -23,6 +22,8 @@ _patches = Patches()
 
 
 def serve_dead_tensors() -> None:
+    from _pydevd_bundle import pydevd_vars
+
     converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
     if "Tensor" in converters:
         converters["Tensor"] = converters["Parameter"] = _converting_copies(converters["Tensor"])

@@ -204,3 +204,6 @@ def hide(paths: Iterable[str]) -> None:
         absolute, real, _ = pydevd_file_utils.get_abs_path_real_path_and_base_from_file(file)
         for spelling in (file, absolute, real):
             pydevd_file_utils.NORM_PATHS_AND_BASE_CONTAINER[spelling] = absolute, real, _HIDDEN_NAME
+    # debugpy remembers its verdict on code that has run already.
+    if forget := getattr(current(), "clear_dont_trace_start_end_patterns_caches", None):
+        forget()

@@ -7,14 +7,11 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any
 
-from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
-from _pydevd_bundle.pydevd_comm_constants import CMD_STEP_OVER
-
 from saferepr import _torch
 from saferepr._debugger import debugger
 from saferepr._places import Owner, owner_of
 
-_NO_STEP = -1
+_NO_STEP, _STEP_OVER = -1, 108  # These are numbers of pydevd's protocol.
 
 
 class DebuggerStops:
@@ -29,7 +26,7 @@ class DebuggerStops:
 
     def stop_at_next_line(self, frame: FrameType) -> None:
         self._show_code_of(frame)
-        self._set_step(CMD_STEP_OVER, frame)
+        self._set_step(_STEP_OVER, frame)
         if monitoring := getattr(sys.modules["pydevd"], "pydevd_sys_monitoring", None):
             monitoring.update_monitor_events(suspend_requested=True)
         thread = [threading.get_ident()] if self._is_debugpy else []
@@ -42,6 +39,8 @@ class DebuggerStops:
         self._set_step(_NO_STEP, None)
 
     def _set_step(self, command: int, frame: FrameType | None) -> None:
+        from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
+
         info = set_additional_thread_info(threading.current_thread())
         info.pydev_step_cmd, info.pydev_step_stop = command, frame
         if self._is_debugpy:

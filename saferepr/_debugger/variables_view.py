@@ -6,8 +6,6 @@ import functools
 from typing import Any
 
 import torch
-from _pydevd_bundle import pydevd_xml
-from _pydevd_bundle.pydevd_resolver import defaultResolver
 
 from saferepr._contain import contained
 from saferepr._debugger.expressions import ATTRIBUTES, expression_of
@@ -20,6 +18,8 @@ _IN_FULL = ("repl", "clipboard")
 
 
 def add_providers() -> None:
+    from _pydevd_bundle import pydevd_xml
+
     handler = pydevd_xml._TYPE_RESOLVE_HANDLER
     if not handler._initialized:
         handler._initialize()
@@ -86,4 +86,6 @@ def _children(value: object) -> list[Child]:
 
 
 def _stock_children(value: object) -> list[Child]:
+    from _pydevd_bundle.pydevd_resolver import defaultResolver
+
     return [attribute(*found) for found in defaultResolver.get_dictionary(value).items()]

@@ -6,19 +6,28 @@ import ast
 import functools
 import linecache
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 
 from saferepr._interrupts import ours
 from saferepr._places import Location
+from saferepr._state import session
 
 _TRAINING = re.compile(r"\.backward\(|\.step\(|[lL]oader|\bnext\(|\bepoch")
+
+
+class _Parsing:
+    """Python 3.11 can fail when two threads build syntax trees at once."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
 
 
 @functools.lru_cache(maxsize=16)
 def parse(source: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings():
+        with session.part(_Parsing).lock, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The user saw its warnings when Python compiled it.
             return ast.parse(source)
     except ours(SyntaxError, ValueError, RecursionError):

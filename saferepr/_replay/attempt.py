@@ -11,7 +11,7 @@ import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from saferepr._replay.span import Span
 from saferepr._rewind import frame_code
 from saferepr._rewind.outline import Outline
 from saferepr._rewind.pauses import PAUSE, pause_functions_in
-from saferepr._rewind.soundness import Flow
+from saferepr._rewind.soundness import Flow, runnable_rest
 from saferepr._rules.table import operators
 from saferepr._state import session
 from saferepr._untraced import untraced
@@ -73,6 +73,7 @@ class Attempt:
     edits_run: set[tuple[types.CodeType, int]] = field(default_factory=set)
     error: BaseException | None = None
     loaded: bool = False
+    cut_short: str | None = None  # It says why a visit does not run to the end of its block.
     inputs: dict[str, str] = field(default_factory=dict)
     stand_ins: list[str] = field(default_factory=list)
     placeholders: list[str] = field(default_factory=list)
@@ -114,6 +115,8 @@ class Attempt:
         pauses = visit.places if visit else self.project.edited_statements
         # They load first, since each pickle defines the user's classes anew.
         callers = callers_of(self.start, self.file.manifest, self._opener(tensors)) if visit else []
+        names = names_for_the_console(callers, {at.file for at in pauses}) if visit else {}
+        _add_builtins({**names, PAUSE: visit.pause if visit else self._note_edit}, undo)
         if self.start["kind"] == "operator":
             run, roots = self._load_operator(self.start, tensors, bool(visit))
         elif self.start["kind"] == "call":
@@ -124,13 +127,8 @@ class Attempt:
         self.project.bring_up_to_date()
         for caller in callers:
             run = caller.calling(run)
-        for file in (files := {at.file for at in pauses}):
+        for file in {at.file for at in pauses}:
             pause_functions_in(file, pauses, undo)
-        names = names_for_the_console(callers, files) if visit else {}
-        undo.callback((patches := Patches()).undo)
-        for name, value in {**names, PAUSE: visit.pause if visit else self._note_edit}.items():
-            if not hasattr(builtins, name):
-                patches.set(builtins, name, value)
         self._account_for(tensors, roots)
         session.part(UsedPlaceholders).clear()
         torch.manual_seed(0)
@@ -161,8 +159,11 @@ class Attempt:
         if self.outline.function is None:
             namespace.update(variables)
         self.project.update_globals(namespace, file)
+        rest, self.cut_short = runnable_rest(
+            self.outline, [*variables, *namespace, *vars(builtins)]
+        )
         code = frame_code.compile_steps(
-            self.outline, file, variables, inclusive, pauses, is_visited
+            replace(self.outline, rest=rest), file, variables, inclusive, pauses, is_visited
         )
         if not (is_visited or file in self.project.edited):  # A person may change what they like.
             self.inspector.protected = code, self.outline.steps[-1].statement.lineno
@@ -261,3 +262,10 @@ class Attempt:
         if taints := [t for t in (self.inspector.stand_ins, self.inspector.unsure) if t.keys]:
             stack.enter_context(HostReads(*taints))
         stack.enter_context(self.inspector)
+
+
+def _add_builtins(names: dict[str, object], undo: ExitStack) -> None:
+    undo.callback((patches := Patches()).undo)
+    for name, value in names.items():
+        if not hasattr(builtins, name):
+            patches.set(builtins, name, value)

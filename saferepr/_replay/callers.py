@@ -51,7 +51,8 @@ def names_for_the_console(callers: list[Caller], files: set[str]) -> dict[str, o
                 with ignoring(ImportError):
                     exec(ast.unparse(statement), {}, names)
     for caller in callers:
-        names |= caller.variables if caller.place["function"] == "<module>" else {}
+        if caller.place["function"] == "<module>":
+            names |= {n: v for n, v in caller.variables.items() if type(v) is not Text}
     return names
 
 

@@ -96,6 +96,10 @@ class LiveReplay:
         if error and error is not self._shown:
             untraced(self._stop_on, error)
         ending = f"with that {type(error).__name__}" if error else "without an error"
+        if self._attempt.cut_short and not error:
+            ending += (
+                f"; it cannot go further, since {self._attempt.cut_short}, which was not saved"
+            )
         say(f"saferepr: the replay has ended {ending}")
 
     def _count_pauses(self) -> int | None:

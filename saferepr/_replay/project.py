@@ -124,7 +124,7 @@ class Project:
                 self.update_globals(namespace, file)
 
     def update_globals(self, namespace: dict[str, object], file: str) -> None:
-        """Gives a script's saved globals the constants, imports and functions that an edit added."""
+        """Gives a script's saved globals what an edit added: constants, imports and functions."""
         if revision := self.revisions.get(file):
             namespace.update(revision.changed_constants())
             for statement in revision.definitions():

@@ -15,7 +15,7 @@ import torch
 from saferepr._recorder.notes import Container
 from saferepr._recorder.views import View
 from saferepr._rewind.environment import is_plain
-from saferepr._rewind.outline import SCOPES, Step, own_nodes
+from saferepr._rewind.outline import SCOPES, Outline, Step, own_nodes
 
 _CHANGING_METHODS = frozenset(
     """
@@ -166,6 +166,17 @@ class Flow:
         if isinstance(node, (ast.Assign, ast.AnnAssign)):
             self._aliases |= dict.fromkeys(bound, self._inputs_in(node.value))
         self._made |= bound
+
+
+def runnable_rest(outline: Outline, known: Iterable[str]) -> tuple[list[ast.stmt], str | None]:
+    """The last step and what follows, up to the first statement that needs an unknown name."""
+    has = {*known, *(name for step in outline.steps for name in _binds(step.statement))}
+    has |= {name for block in outline.steps[-1].withs for i in block.items for name in _binds(i)}
+    for place, statement in enumerate(outline.rest):
+        if place and (missing := _reads(statement) - _binds(statement) - has):
+            return outline.rest[:place], f"line {statement.lineno} needs {min(missing)}"
+        has |= _binds(statement)
+    return outline.rest, None
 
 
 def must_not_repeat(statement: ast.stmt, values: Mapping[str, object], in_script: bool) -> bool:

@@ -118,7 +118,8 @@ def test_the_debuggers_fault_entry_matches_the_cpu(programs, debugger, seed):
             assert f"box {DISCLAIMED}" in then
             for name in {"a", "b", "n", "step", "pair"} & truth.variables[function].keys():
                 truth.check(function, name, then[name].value)
-            state = session.variables(then["state"])
+            items = session.variables(then["state"]).items()
+            state = {key.partition(" (")[0].strip("'"): item for key, item in items}
             expected = plain(truth.variables[function]["state"])
             assert TENSOR.sub("", state["h"].value) == repr(expected["h"])
             assert state["pos"].value == repr(expected["pos"])

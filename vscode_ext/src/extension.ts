@@ -13,7 +13,7 @@ import { replayFrame } from "./replay";
 import { unsealed } from "./second_session";
 import { type MenuTarget, selectionOf } from "./selection";
 import { modeSetting } from "./setting";
-import { lookForFault, offerReplay } from "./stops";
+import { lookForFault, offerCommands } from "./stops";
 
 const DEBUGGERS = ["debugpy", "python"]; // the second is the name in older launch.json files
 
@@ -46,7 +46,7 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
       debug.registerDebugConfigurationProvider(type, configurations),
       debug.registerDebugAdapterTrackerFactory(type, trackers),
     ]),
-    debug.onDidChangeActiveDebugSession(offerReplay),
+    debug.onDidChangeActiveDebugSession(offerCommands),
     debug.onDidChangeActiveDebugSession(keepReplayInFront),
     Debuggee.onStop(lookForFault),
     Debuggee.onStop((debuggee) => debuggee.isReplay && bringToFront(debuggee)),

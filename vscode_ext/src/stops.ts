@@ -24,16 +24,18 @@ export async function lookForFault(debuggee: Debuggee): Promise<void> {
   }
 }
 
-export function offerReplay(): void {
+export function offerCommands(): void {
   const debuggee = Debuggee.byId.get(vscode.debug.activeDebugSession?.id ?? "");
   void vscode.commands.executeCommand("setContext", "saferepr.canReplay", !!debuggee?.usesTorch);
+  const canView = !!debuggee && (debuggee.usesTorch || debuggee.isReplay);
+  void vscode.commands.executeCommand("setContext", "saferepr.canView", canView);
 }
 
 function show(debuggee: Debuggee, status: Status): void {
   debuggee.usesTorch = status.torch;
   debuggee.isOnThisMachine =
     debuggee.configuration.request === "launch" || status.host === hostname();
-  offerReplay();
+  offerCommands();
   const marks = marksOf(status).map((mark) => {
     const file = status.files[mark.at.file] ?? mark.at.file;
     return { ...mark, at: { ...mark.at, file } };

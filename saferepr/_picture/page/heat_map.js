@@ -1,4 +1,4 @@
-/* exported HeatMap */
+/* exported HeatMap, ZOOM_STEP */
 
 const ZOOM_STEP = 2;
 const ROW_PIXELS = 24;

@@ -63,6 +63,7 @@ scenario(
     await editor.toolbar("Step Over").click();
     await editor.page.locator(".exception-widget", { hasText: "IndexError" }).waitFor();
     await editor.evaluate("captions.is_cpu", "True");
+    assert.deepEqual(await editor.filesInCallStack(), ["train.py"]);
     await editor.screenshot("replay-error");
 
     const stops = () => server.messages().filter(({ event }) => event === "stopped").length;
