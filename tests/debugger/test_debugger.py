@@ -1,9 +1,11 @@
+import base64
+import io
 import socket
 import subprocess
 import sys
 
 import pytest
-from pydevd_client import GET_ARRAY, TABLE_EXEC, VERSION, PydevdSession
+from pydevd_client import GET_ARRAY, IMAGE_CHUNK, IMAGE_START, TABLE_EXEC, VERSION, PydevdSession
 from support import CASES
 from support.debuggers import BOTH, debug, path_of, run_to_line, run_to_uncaught, wait_in
 from support.programs import line_marked
@@ -81,6 +83,23 @@ def test_view_as_array_shows_the_rescued_values(programs, debugger):
                 TABLE_EXEC, frame.thread, frame.id, "ids", "SLICE_CSV", 0, 3, "%s"
             )
             assert "12" in table and "Error" not in table
+
+
+@pytest.mark.needs("PIL")
+def test_view_as_image_shows_the_rescued_values(programs):
+    from PIL import Image
+
+    script = programs.write("""
+        photo = torch.tensor([[0, 255], [128, 64]], dtype=torch.uint8).cuda()
+        print(photo[torch.tensor([7]).cuda()].sum().item())
+    """)
+    with debug("pycharm", script) as session:
+        _, frame = run_to_uncaught(session, script)
+        subject = frame.thread, frame.id, "photo"
+        name, *_ = session.request(IMAGE_START, *subject, "IMAGE_START_CHUNK_LOAD").split(";")
+        chunk = session.request(IMAGE_CHUNK, *subject, "IMAGE_CHUNK_LOAD", 0, name)
+    image = Image.open(io.BytesIO(base64.b64decode(chunk.partition(";")[0])))
+    assert list(image.convert("L").tobytes()) == [0, 255, 128, 64]
 
 
 @pytest.mark.parametrize("debugger", ["pycharm", "pycharm-2024.2"])

@@ -1,5 +1,7 @@
 """In a real ipykernel."""
 
+import subprocess
+
 import pytest
 from support import ROOT
 
@@ -20,10 +22,9 @@ def run_cells(*sources):
 
 
 def text(outputs):
-    plain = [
-        o.get("text") or o.get("data", {}).get("text/plain") or o.get("ename") for o in outputs
-    ]
-    return "".join(plain)
+    return "".join(
+        o.get("text") or o.get("data", {}).get("text/plain") or o.get("ename", "") for o in outputs
+    )
 
 
 def test_in_the_example_the_bad_cell_gets_an_error_and_the_kernel_lives_on():
@@ -60,3 +61,19 @@ def test_an_error_that_surfaces_cells_later_is_traced_to_its_cell():
     assert "&lt;b&gt;bold" in report[0].data["text/html"]
     assert text(recovered) == "tensor([1., 1., 1.])"
     assert "reproduced, from the frame at cell In[3], line 2" in text(replay)
+
+
+@pytest.mark.needs("chromium")
+def test_the_guilty_tensor_is_drawn_under_the_report_and_its_name_stays_text(tmp_path):
+    *_, bad = run_cells(
+        "%load_ext saferepr\nimport torch",
+        "ids = torch.ones(64, 256, dtype=torch.long)\nids[41, 97] = 1420",
+        "batch = {'</script><img src=x>': ids.cuda()}",
+        "torch.ones(1000).cuda()[batch['</script><img src=x>']]",
+    )
+    [picture] = [output.data["text/html"] for output in bad if "data" in output]
+    (page := tmp_path / "page.html").write_text(picture, encoding="utf-8")
+    browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}"]
+    shown = subprocess.check_output([*browser, "--dump-dom", page.as_uri()], text=True, timeout=120)
+    assert "batch['&lt;/script&gt;&lt;img src=x&gt;'][41, 97] = 1420: breaks the rule" in shown
+    assert "<canvas" in shown and "<img" not in shown
