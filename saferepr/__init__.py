@@ -46,15 +46,17 @@ def install(
     *,
     budget: int | None = None,
     save: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> AbstractContextManager[None]:
     """Turn saferepr on, before or after importing torch. Also works in a `with`.
 
     `budget` is the bytes of data in a fault file, and `save` whether a fault writes one.
+    With `checkpoint`, a fault also writes the models and optimizers to that path.
     `None` leaves a setting as it is: at first `watch`, 2 GiB, and on except under a debugger.
     """
     from saferepr._session import installation
 
-    return installation.install(mode, budget, save)
+    return installation.install(mode, budget, save, checkpoint=checkpoint)
 
 
 def uninstall() -> None:

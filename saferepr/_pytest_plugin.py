@@ -58,12 +58,12 @@ def _annotate(item: pytest.Item, report: pytest.TestReport, error: BaseException
     """Asks the device after every phase, so that a fault cannot surface in a later test."""
     from saferepr._device import devices
     from saferepr._diagnose.diagnosis import report_of
-    from saferepr._session import reporter
+    from saferepr._session import keeping, reporter
 
     if (diagnosis := reporter.take(error, wait=30)) is None:
         return
     is_dead = bool(devices.dead())
-    text = report_of(diagnosis, *reporter.save(diagnosis, error) if is_dead else ())
+    text = report_of(diagnosis, *keeping.keep(diagnosis, error) if is_dead else ())
     if report.failed and hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("saferepr", text)  # type: ignore[union-attr]
     elif is_dead:

@@ -17,6 +17,8 @@ class Settings:
     budget: int = 2 << 30
     save: bool | None = None  # None means yes, unless there is a debugger.
     save_as: Path | None = None
+    checkpoint: Path | None = None
+    follows_forks: bool = False
     asked: bool = False  # The user turned saferepr on, and not only a debugger's plugin.
 
     @property

@@ -43,8 +43,15 @@ STATISTICS_RESETS = ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAcc
 HISTORY_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 
+class Block(TypedDict):
+    address: int
+    size: int
+    state: str
+
+
 class Segment(TypedDict):
     address: int
+    blocks: list[Block]
     total_size: int
     device: int
     stream: int
@@ -170,6 +177,11 @@ def has_own_dispatch(cls: type) -> bool:
 
 def storage_at(address: int, device: torch.device, size: int) -> Any:
     return _C._construct_storage_from_data_pointer(address, device, size)
+
+
+def rebuild_tensor() -> Callable[..., torch.Tensor]:
+    """Files of `torch.save` name this function, so it cannot change."""
+    return torch._utils._rebuild_tensor_v3
 
 
 def default_device_type() -> str:

@@ -10,12 +10,13 @@ import sys
 from pathlib import Path
 
 import saferepr
-from saferepr._cli.run import run
+from saferepr._cli.run import run, start_watching
 from saferepr._errors import SafereprError
+from saferepr._session import every_process
 from saferepr._state import MODES
 from saferepr._text import say
 
-_RUN_OPTIONS_WITH_VALUES = ("--mode", "--save")
+_RUN_OPTIONS_WITH_VALUES = ("--mode", "--save", "--checkpoint")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     running = command(
         "run",
         "run a program, and report its fault under the traceback",
-        "saferepr run [--mode MODE] [--save FILE] (SCRIPT | -m MODULE) [ARGS...]",
+        "saferepr run [--mode MODE] [--save FILE] [--checkpoint FILE]\n"
+        "                    (SCRIPT | -m MODULE | COMMAND) [ARGS...]",
     )
     running.add_argument(
         "--mode",
@@ -45,12 +47,18 @@ def _parser() -> argparse.ArgumentParser:
         help="watch (the default) names the culprit after a fault; guard raises before the launch, "
         "at the cost of synchronising; render only shows dead tensors safely",
     )
-    running.add_argument("--save", metavar="FILE", type=Path, help="where to write the fault file")
+    running.add_argument("--save", metavar="FILE", help="where to write the fault file")
+    running.add_argument(
+        "--checkpoint", metavar="FILE", help="at a fault, write the models and optimizers here"
+    )
     running.add_argument(
         "-m", dest="module", metavar="MODULE", help="run a module, as python -m does"
     )
     running.add_argument(
-        "script", metavar="SCRIPT", nargs="?", help="all that follows is the program's"
+        "script",
+        metavar="SCRIPT",
+        nargs="?",
+        help="or a command such as torchrun; all that follows is the program's",
     )
     show = command("show", "print a fault file's report and variables, running none of its code")
     replay = command(
@@ -87,9 +95,9 @@ def main() -> int:
     options = _parser().parse_args(own)
     try:
         if options.command == "run":
-            return run(
-                options.script, options.module, program_arguments, options.mode, options.save
-            )
+            start_watching(options.mode, options.save, options.checkpoint)
+            return run(options.script, options.module, program_arguments)
+        every_process.stay_out()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         return _tool(options)

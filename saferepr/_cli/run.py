@@ -6,39 +6,42 @@ import builtins
 import importlib.machinery
 import os
 import runpy
+import shutil
+import subprocess
 import sys
 import types
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
+from saferepr._destinations import writable_path
 from saferepr._errors import SafereprError
-from saferepr._session import installation
+from saferepr._session import every_process, installation
 from saferepr._state import session
 
 
-def run(
-    script: str | None,
-    module: str | None,
-    arguments: list[str],
-    mode: str | None,
-    save: Path | None,
-) -> int:
+def start_watching(mode: str | None, save: str | None, checkpoint: str | None) -> None:
+    if save is not None:
+        session.settings = replace(session.settings, save_as=writable_path(save, "--save"))
+    installation.install(mode, None, None, checkpoint=checkpoint)
+    every_process.pass_on(mode)
+
+
+def run(script: str | None, module: str | None, arguments: list[str]) -> int:
     if not (name := module or script):
         raise SafereprError("run needs a script, or -m and a module")
-    if save:
-        path = save.expanduser().absolute()
-        if path.is_dir() or not path.parent.is_dir():  # This beats failing after hours of training.
-            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-            raise SafereprError(f"{save} cannot be written: {cause}")
-        session.settings = replace(session.settings, save_as=path)
-    installation.install(mode, None, None)
-    return _run_program(name, arguments, bool(module))
+    if module or os.path.exists(name):
+        return _run_program(name, arguments, bool(module))
+    if (command := shutil.which(name)) is None:
+        raise SafereprError(f"{name} does not exist")
+    if os.name == "nt":  # There a process cannot become another.
+        return subprocess.call([command, *arguments])
+    try:
+        os.execv(command, [name, *arguments])
+    except OSError as error:
+        raise SafereprError(f"{name} cannot be run: {error.strerror}") from None
 
 
 def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
-    if not is_module and not os.path.exists(name):
-        raise SafereprError(f"{name} does not exist")
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.modules["__saferepr_main__"], sys.modules["__main__"] = sys.modules["__main__"], main

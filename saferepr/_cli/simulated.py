@@ -93,6 +93,9 @@ class SimulatedDevice:
                 return
         raise UnreadableError("its memory did not exist at the fault")
 
+    def keep(self, spans: object) -> None:
+        """It gives up no memory."""
+
     def retry_rescue(self) -> None:
         """Its rescue never fails for a passing reason."""
 

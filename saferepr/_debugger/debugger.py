@@ -106,7 +106,7 @@ def _start() -> None:
         installation.install(None, None, None, asked=False)
     except SafereprError as error:
         say(f"saferepr: {error}")
-        installation.install(installation.mode_for_debugging(), None, None, asked=False)
+        installation.install(installation.mode_needing_values(), None, None, asked=False)
 
 
 def _add_providers(torch: object) -> None:

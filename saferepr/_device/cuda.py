@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from saferepr._device import driver
 from saferepr._device.allocator import Allocator
 from saferepr._device.exports import Exports
 from saferepr._device.history import Ages
-from saferepr._device.interface import Health
+from saferepr._device.interface import Health, Span
 from saferepr._device.lanes import DEFAULT_STREAM, IDLE, LaneKey, Lanes
 from saferepr._device.marks import CudaLane
 from saferepr._device.rescue import Rescue
@@ -74,6 +74,9 @@ class CudaDevice:
         if (counts := self._allocator.counts(self._index)) is None:
             return None
         self._exports.refresh(counts.segment_changes)
+        # A context without tensors is one that a rank has made on another's GPU in passing.
+        if session.settings.checkpoint and counts.allocations:
+            self._rescue.start_early()
         return counts.allocations
 
     def tick(self) -> None:
@@ -112,6 +115,9 @@ class CudaDevice:
 
     def rescue(self, address: int, into: memoryview) -> None:
         self._rescue.read(address, into)
+
+    def keep(self, spans: Sequence[Span]) -> None:
+        self._rescue.needed += spans
 
     def retry_rescue(self) -> None:
         self._rescue.forget_failure()

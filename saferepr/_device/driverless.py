@@ -57,5 +57,8 @@ class DriverlessDevice:
     def rescue(self, address: int, into: memoryview) -> None:
         raise UnreadableError("rescue needs NVIDIA's driver")
 
+    def keep(self, spans: object) -> None:
+        """It gives up no memory."""
+
     def retry_rescue(self) -> None:
         """There is nothing to try."""

@@ -83,5 +83,8 @@ class Device(Protocol):
     def rescue(self, address: int, into: memoryview) -> None:
         """Read frozen memory, or raise UnreadableError."""
 
+    def keep(self, spans: Sequence[Span]) -> None:
+        """This memory may be read although torch has freed it, so rescue must not give it up."""
+
     def retry_rescue(self) -> None:
         """Forget that rescue has failed, since the user may have removed the cause."""

@@ -40,6 +40,10 @@ class NoSuchGpuError(ReaderFailedError):
     """The driver knows no GPU by the name that the reader was given."""
 
 
+class GpuFullError(ReaderFailedError):
+    """The GPU has no room for the reader's context."""
+
+
 class _OpenReaders(set["Reader"]):
     """Those that this process has started and not yet closed."""
 
@@ -91,7 +95,8 @@ class Reader:
         if status:
             self.close()
             why = " (it needs about 600 MB on the GPU)" if status == _OUT_OF_MEMORY else ""
-            kind = NoSuchGpuError if status == reader_program.NO_DEVICE else ReaderFailedError
+            kinds = {reader_program.NO_DEVICE: NoSuchGpuError, _OUT_OF_MEMORY: GpuFullError}
+            kind = kinds.get(status, ReaderFailedError)
             raise kind(f"the reader could not start: {driver.error_text(status)}{why}")
         self._channel.settimeout(_ANSWER_SECONDS)
         self.is_ready = True
@@ -116,8 +121,13 @@ class Reader:
             program.write(Path(reader_program.__file__).read_bytes())
             program.write(f"\nserve{arguments!r}\n".encode())
 
-    def open_chunk(self, key: str, descriptor: int, size: int) -> None:
-        self._send(Request(key=key, offset=0, size=size, window=None), descriptor)
+    def open_chunk(self, key: str, handle: int | bytes, size: int) -> None:
+        """`handle` is a file descriptor, or a fabric's handle."""
+        request = Request(key=key, offset=0, size=size, window=None, fabric=None)
+        if isinstance(handle, bytes):
+            self._send({**request, "fabric": handle.hex()})
+        else:
+            self._send(request, handle)
         self._check("the reader could not map the memory")
         self.chunks.add(key)
         self.is_ready = True
@@ -129,7 +139,9 @@ class Reader:
         for start in range(0, len(into), _PIECE):
             piece, at = into[start : start + _PIECE], start % (2 * _PIECE)
             window = at if uses_window else None
-            self._send(Request(key=key, offset=offset + start, size=len(piece), window=window))
+            self._send(
+                Request(key=key, offset=offset + start, size=len(piece), window=window, fabric=None)
+            )
             waiting[:] = arrived
             self._check("the reader could not read the memory")
             if uses_window:

@@ -19,16 +19,18 @@ from typing import TypedDict
 
 STATUS = struct.Struct("<i")
 NO_DEVICE = 100
-_POSIX_FD, _LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
+POSIX_FD, FABRIC = 1, 8
+_LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 1, 1, 3
 
 
 class Request(TypedDict):
-    """It asks for a copy or, with a descriptor, for a chunk to be mapped."""
+    """It asks for a copy or, with a descriptor or a fabric's handle, for a chunk to be mapped."""
 
     key: str
     offset: int
     size: int
     window: int | None  # The bytes go to this offset of the shared window, or else to the channel.
+    fabric: str | None
 
 
 class _Handle(ctypes.Structure):
@@ -62,11 +64,14 @@ class _Mappings:
         _check(self.cuda.cuIpcOpenMemHandle_v2(byref(base), handle, _LAZY_PEER_ACCESS))
         self.bases[key] = base.value
 
-    def open_chunk(self, key: str, descriptor: int, length: int) -> None:
+    def open_chunk(self, key: str, handle: int | bytes, length: int) -> None:
         cuda, size = self.cuda, c_size_t(length)
         base, chunk, zero = c_uint64(), c_uint64(), c_uint64()
-        status = cuda.cuMemImportFromShareableHandle(byref(chunk), c_void_p(descriptor), _POSIX_FD)
-        os.close(descriptor)
+        if isinstance(handle, bytes):
+            status = cuda.cuMemImportFromShareableHandle(byref(chunk), handle, FABRIC)
+        else:
+            status = cuda.cuMemImportFromShareableHandle(byref(chunk), c_void_p(handle), POSIX_FD)
+            os.close(handle)
         _check(status or cuda.cuMemAddressReserve(byref(base), size, zero, zero, zero))
         _check(cuda.cuMemMap(base, size, zero, chunk, zero))
         access = (c_int * 3)(_ON_DEVICE, self.device, _READ_WRITE)
@@ -114,6 +119,8 @@ def serve(library: str, uuid: str, parent: int, end: int, window_file: int) -> N
         try:
             if descriptors:
                 mappings.open_chunk(key, descriptors[0], size)
+            elif request["fabric"]:
+                mappings.open_chunk(key, bytes.fromhex(request["fabric"]), size)
             elif at is None:
                 mappings.copy(key, request["offset"], data := memoryview(bytearray(size)))
                 reply = data.tobytes()

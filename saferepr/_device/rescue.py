@@ -6,19 +6,31 @@ import bisect
 import os
 import threading
 import time
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint64, c_void_p, create_string_buffer
 
 from saferepr import _torch
 from saferepr._device import driver
 from saferepr._device.allocator import Allocator
 from saferepr._device.exports import Exports
-from saferepr._device.interface import UnreadableError
-from saferepr._device.reader import NoSuchGpuError, Reader, ReaderFailedError, ReaderGoneError
+from saferepr._device.interface import Span, UnreadableError
+from saferepr._device.reader import (
+    GpuFullError,
+    NoSuchGpuError,
+    Reader,
+    ReaderFailedError,
+    ReaderGoneError,
+)
+from saferepr._device.reader_program import FABRIC, POSIX_FD
+from saferepr._device.room import chunk_at, make_room
 from saferepr._state import session
+from saferepr._text import say
 
 _MOST_TRIES = 3
 _SHORTEST_REST_SECONDS = 2.0
-_POSIX_FD = 1
+_ROOM_BEFOREHAND = (
+    "install(checkpoint=PATH) starts it beforehand, and with "
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True torch's cache can make room for it"
+)
 
 
 class Rescue:
@@ -28,6 +40,8 @@ class Rescue:
         self._reader: Reader | None = None
         self._failure, self._resting_until = "", 0.0
         self._lock = threading.RLock()
+        self._has_tried_early = False
+        self.needed: list[Span] = []
 
     def segment_of(self, address: int) -> _torch.Segment | None:
         # They are listed once, since a dead device can neither gain a segment nor lose one.
@@ -55,6 +69,18 @@ class Rescue:
                 self._failure, self._resting_until = str(error), time.monotonic() + rest
                 raise
 
+    def start_early(self) -> None:
+        """Start the reader while the GPU still has room for it."""
+        if self._has_tried_early or not self._exports.are_allowed:
+            return
+        self._has_tried_early = True
+        with self._lock:
+            try:
+                if not (self._reader and self._reader.is_ready):
+                    self._start_reader()
+            except UnreadableError as error:
+                say(f"saferepr: a fault may leave no checkpoint, since {error}")
+
     def forget_failure(self) -> None:
         self._resting_until = 0.0
 
@@ -78,40 +104,56 @@ class Rescue:
 
     def _read_chunks(self, address: int, into: memoryview) -> None:
         while into:
-            base = driver.pointer_attribute(self._index, driver.MAPPING_BASE, address)
-            size = driver.pointer_attribute(self._index, driver.MAPPING_SIZE, address)
-            if base is None or size is None:
+            if (chunk := chunk_at(self._index, address)) is None:
                 raise UnreadableError("the driver cannot share this expandable segment")
-            if not (self._reader and self._reader.is_ready and str(base) in self._reader.chunks):
-                descriptor = self._export_chunk(base)
-                try:
-                    self._running().open_chunk(str(base), descriptor, size)
-                finally:
-                    os.close(descriptor)
-            length = base + size - address
-            self._running().read(str(base), address - base, into[:length])
+            key, length = str(chunk.address), chunk.address + chunk.size - address
+            if not (self._reader and self._reader.is_ready and key in self._reader.chunks):
+                self._share(key, chunk)
+            self._running().read(key, address - chunk.address, into[:length])
             address, into = address + length, into[length:]
 
-    def _export_chunk(self, base: int) -> int:
-        cuda, chunk, descriptor = driver.cuda(), c_uint64(), c_int()
+    def _share(self, key: str, chunk: Span) -> None:
+        """Torch gives a chunk one kind of handle: a file descriptor or, with NVLink, a fabric's."""
+        cuda, handle = driver.cuda(), c_uint64()
         retain, share = cuda.cuMemRetainAllocationHandle, cuda.cuMemExportToShareableHandle
-        status = driver.call(self._index, retain, byref(chunk), c_void_p(base)) or driver.call(
-            self._index, share, byref(descriptor), chunk, _POSIX_FD, c_uint64(0)
-        )
+        status = driver.call(self._index, retain, byref(handle), c_void_p(chunk.address))
         driver.check(status, "no IPC here")
-        return descriptor.value
+        descriptor, fabric, no_flags = c_int(), create_string_buffer(64), c_uint64(0)
+        if not (
+            status := driver.call(self._index, share, byref(descriptor), handle, POSIX_FD, no_flags)
+        ):
+            try:
+                self._running().open_chunk(key, descriptor.value, chunk.size)
+            finally:
+                os.close(descriptor.value)
+        elif not driver.call(self._index, share, fabric, handle, FABRIC, no_flags):
+            self._running().open_chunk(key, fabric.raw, chunk.size)
+        else:
+            raise UnreadableError(
+                f"no IPC here: {driver.error_text(status)} (expandable segments need "
+                "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1)"
+            )
 
     def _running(self) -> Reader:
-        if not (self._reader and self._reader.is_ready):
-            if self._reader:
-                self._reader.close()
-            try:
-                return self._start_reader("GPU")
-            except NoSuchGpuError:
-                return self._start_reader("MIG")
-        return self._reader
+        if self._reader and self._reader.is_ready:
+            return self._reader
+        try:
+            return self._start_reader()
+        except GpuFullError as error:
+            segments = session.part(Allocator).segments(self._index) or []
+            if make_room(self._index, segments, self.needed):
+                return self._running()
+            raise GpuFullError(f"{error}; {_ROOM_BEFOREHAND}") from None
 
-    def _start_reader(self, prefix: str) -> Reader:
+    def _start_reader(self) -> Reader:
+        try:
+            return self._start_reader_on("GPU")
+        except NoSuchGpuError:
+            return self._start_reader_on("MIG")
+
+    def _start_reader_on(self, prefix: str) -> Reader:
+        if self._reader:
+            self._reader.close()
         self._reader = Reader()
         self._reader.start(driver.uuid(self._index), prefix)
         return self._reader

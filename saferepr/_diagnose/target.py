@@ -84,7 +84,9 @@ def device_error(error: BaseException | None) -> BaseException | None:
 
 
 def mismatch_error(error: BaseException | None) -> BaseException | None:
-    return next((e for e in causes(error) if _MISMATCH.search(message_of(e))), None)
+    """A launcher's own error may quote that of a worker, but is of another class."""
+    torchs = (cause for cause in causes(error) if isinstance(cause, RuntimeError))
+    return next((cause for cause in torchs if _MISMATCH.search(message_of(cause))), None)
 
 
 def guard_error(error: BaseException | None) -> BadOperandError | None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from saferepr._device import devices
-from saferepr._device.interface import Device, UnreadableError, Witness
+from saferepr._device.interface import Device, Span, UnreadableError, Witness
 from saferepr._evidence.progress import is_behind, progress_of
-from saferepr._evidence.recall import arguments_of, scopes_of
+from saferepr._evidence.recall import arguments_of, scopes_of, views_noted_by
 from saferepr._recorder.call import Call
 from saferepr._recorder.interface import MarkedCall
 from saferepr._recorder.views import Read, View, plain_torch
@@ -43,6 +43,8 @@ class Evidence:
         self.unreadable: dict[MarkedCall, str] = {}
         self._noticed = {device: device.prepare_rescue() for device in dead}
         self._distrusted = False
+        for marked in self.progress.entered:
+            marked.call.device.keep([Span(v.address, v.span) for v in views_noted_by(marked.call)])
         self.look_for_culprit()
 
     def look_for_culprit(self) -> None:

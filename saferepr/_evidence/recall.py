@@ -16,7 +16,7 @@ from saferepr._places import Location
 from saferepr._recorder.call import Call
 from saferepr._recorder.notes import UNKNOWN, Container, Held, is_plain_type
 from saferepr._recorder.slots import UNBOUND
-from saferepr._recorder.stack import NotedFrame
+from saferepr._recorder.stack import NotedFrame, NotedStack
 from saferepr._recorder.views import View
 from saferepr._stored_names import stored
 
@@ -99,8 +99,12 @@ class ModuleCall:
 
 
 def scopes_of(call: Call) -> list[Scope]:
+    return scopes_in(call.stack)
+
+
+def scopes_in(stack: NotedStack) -> list[Scope]:
     """Outermost first."""
-    return [_scope_of(frame) for frame in reversed(call.stack.frames)]
+    return [_scope_of(frame) for frame in reversed(stack.frames)]
 
 
 def _scope_of(frame: NotedFrame) -> Scope:
@@ -117,6 +121,13 @@ def module_calls_of(call: Call) -> list[ModuleCall]:
         for noted in call.stack.module_calls
         if isinstance(module := recall(noted.module), torch.nn.Module)
     ]
+
+
+def views_noted_by(call: Call) -> list[View]:
+    notes = [*call.args, *call.kwargs.values()]
+    notes += [note for frame in call.stack.frames for note in frame.notes]
+    notes += [note for noted in call.stack.module_calls for note in (noted.args, noted.kwargs)]
+    return [leaf for note in notes for leaf in leaves(note) if type(leaf) is View]
 
 
 def arguments_of(call: Call) -> dict[str, Any]:

@@ -24,7 +24,10 @@ _SECONDS_BETWEEN_RANKS = 30 * 60
 
 
 def rank() -> int | None:
-    """This process's rank, under torchrun or a launcher like it."""
+    """This process's rank, in its process group or else as its launcher has set it."""
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized() and group.get_world_size() > 1:
+        return int(group.get_rank())
     text = os.environ.get("RANK", "")
     return int(text) if text.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" else None
 

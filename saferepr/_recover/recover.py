@@ -18,10 +18,18 @@ from saferepr._interrupts import ours
 from saferepr._recorder.views import plain_torch
 from saferepr._recover import copying
 from saferepr._recover.tensor_table import Entry, TensorTable, tensor_in
+from saferepr._state import session
+from saferepr._steps.journal import Journals
+from saferepr._steps.unrun import true_counts
 from saferepr._text import counted, listed, one_line
 
 _CERTAIN = ("live", "rescued", "witnessed")
 _CALLER = 5  # This many frames lie between a warning and the user's call.
+_STEPS_TAKEN_BACK = (
+    "saferepr: `step` is as it was at the fault, but learning rates and schedulers may have run "
+    "ahead; install(checkpoint=PATH) takes those back too"
+)
+_STEPS_UNSEEN = "saferepr: counters on the host, such as `step`, may have run ahead of the weights"
 
 
 def _rebuild_closure(function: types.FunctionType, cells: tuple[Any, ...]) -> types.FunctionType:
@@ -80,7 +88,8 @@ def recover(value: Any, strict: bool) -> Any:
         copies = _load(table)
         if strict:
             _refuse_uncertain(names)  # The reader may have failed meanwhile.
-        _warn(names, copies, is_lone=isinstance(value, torch.Tensor))
+        ran_ahead = _take_back_steps(copies)
+        _warn(names, copies, isinstance(value, torch.Tensor), ran_ahead)
 
         def tensor_at(index: int, cls: type) -> torch.Tensor | None:
             entry = table.entries[index]
@@ -110,6 +119,15 @@ def _load(table: TensorTable) -> dict[Entry, torch.Tensor]:
     return copies
 
 
+def _take_back_steps(copies: dict[Entry, torch.Tensor]) -> bool:
+    """Whether any count had run ahead."""
+    counts = true_counts()
+    ahead = [entry for entry in copies if id(entry.tensor) in counts]
+    for entry in ahead:
+        copies[entry].fill_(counts[id(entry.tensor)])
+    return bool(ahead)
+
+
 def _refuse_uncertain(names: dict[Entry, str]) -> None:
     groups: dict[str, list[str]] = defaultdict(list)
     for entry, name in names.items():
@@ -124,7 +142,7 @@ def _refuse_uncertain(names: dict[Entry, str]) -> None:
         )
 
 
-def _is_broken(weights: torch.Tensor, is_parameter: bool) -> bool:
+def is_broken(weights: torch.Tensor, is_parameter: bool) -> bool:
     """A buffer may hold -inf on purpose, as a mask."""
     if not weights.is_floating_point() or weights.element_size() == 1 or not weights.numel():
         return False
@@ -132,18 +150,20 @@ def _is_broken(weights: torch.Tensor, is_parameter: bool) -> bool:
     return math.isnan(highest) or highest == math.inf or (is_parameter and lowest == -math.inf)
 
 
-def _warn(names: dict[Entry, str], copies: dict[Entry, torch.Tensor], is_lone: bool) -> None:
+def _warn(
+    names: dict[Entry, str], copies: dict[Entry, torch.Tensor], is_lone: bool, ran_ahead: bool
+) -> None:
     broken = []
     for entry, copy in copies.items():
         is_parameter = isinstance(entry.tensor, torch.nn.Parameter)
-        if (is_parameter or not is_lone) and _is_broken(copy, is_parameter):
+        if (is_parameter or not is_lone) and is_broken(copy, is_parameter):
             broken.append(names[entry])
     if broken:
         message = f"saferepr: non-finite values (NaN or infinity) in {listed(broken)}"
         warnings.warn(message, RuntimeWarning, stacklevel=_CALLER)
     on_host = [name for entry, name in names.items() if entry.access.source == "live"]
-    if len(on_host) < len(names) and any(name.endswith("['step']") for name in on_host):
-        message = (
-            "saferepr: counters on the host, such as `step`, may have run ahead of the weights"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=_CALLER)
+    has_steps = len(on_host) < len(names) and any(name.endswith("['step']") for name in on_host)
+    if ran_ahead:
+        warnings.warn(_STEPS_TAKEN_BACK, RuntimeWarning, stacklevel=_CALLER)
+    elif has_steps and not session.part(Journals):
+        warnings.warn(_STEPS_UNSEEN, RuntimeWarning, stacklevel=_CALLER)

@@ -11,7 +11,9 @@ import sys
 from typing import Any
 
 from saferepr._session import reporter
+from saferepr._session.keeping import Progress
 from saferepr._session.native_calls import NativeCall, function_that_makes
+from saferepr._state import session
 from saferepr._untraced import untraced
 
 _SECONDS_FOR_THE_GIL = 30
@@ -23,6 +25,8 @@ _pending = [ctypes.py_object() for _ in range(3)]
 
 def _report() -> None:
     signal.alarm(_SECONDS_FOR_THE_REPORT)
+    # A large checkpoint takes longer, and may do so for as long as it gets on.
+    session.part(Progress).on_each_piece = lambda: signal.alarm(_SECONDS_FOR_THE_REPORT)
     gc.disable()  # Freeing another pinned tensor would abort again.
     _, error, traceback = (slot.value if slot else None for slot in _pending)
     if not isinstance(error, BaseException):

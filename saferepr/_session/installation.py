@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
@@ -29,8 +30,8 @@ def mode_from_environment() -> str | None:
     return mode if mode in MODES else None
 
 
-def mode_for_debugging() -> str:
-    """Where there is no rescue, only `guard` lets a debugger show every tensor."""
+def mode_needing_values() -> str:
+    """Where there is no rescue, only `guard` lets a debugger or a checkpoint have every tensor."""
     return "watch" if may_export_memory() else "guard"
 
 
@@ -65,7 +66,11 @@ class Installed:
 
 
 def install(
-    mode: str | None, budget: int | None, save: bool | None, asked: bool = True
+    mode: str | None,
+    budget: int | None,
+    save: bool | None,
+    asked: bool = True,
+    checkpoint: object = None,
 ) -> Installed:
     if mode is not None and mode not in MODES:
         raise SafereprError(
@@ -79,17 +84,27 @@ def install(
     if save not in (None, True, False):
         raise SafereprError(f"save must be True or False, not {one_line(repr(save))}")
     previous = session.settings
+    path = previous.checkpoint if checkpoint is None else _checkpoint_path(checkpoint, mode)
     if not is_off():
-        default = mode_for_debugging() if session.has_debugger else "watch"
+        default = mode_needing_values() if session.has_debugger or path else "watch"
         settings = replace(
             previous,
             mode=mode or previous.mode or mode_from_environment() or default,
             budget=previous.budget if budget is None else int(budget),
             save=previous.save if save is None else save,
+            checkpoint=path,
             asked=asked or previous.asked,
         )
         _apply(settings)
     return Installed(previous)
+
+
+def _checkpoint_path(given: object, mode: str | None) -> Path:
+    from saferepr._destinations import writable_path
+
+    if (mode or session.settings.mode or mode_from_environment()) == "render":
+        raise SafereprError("a checkpoint needs mode 'watch' or 'guard': 'render' reads no values")
+    return writable_path(given, "checkpoint")
 
 
 def uninstall() -> None:
@@ -115,11 +130,15 @@ def _wire(linger: bool) -> None:
         wiring.follow_settings(linger)
 
 
-def _turn_off_in_child() -> None:
+def _start_over_in_child() -> None:
     """The new session knows no device, so this calls nothing of CUDA's."""
+    settings, torch = session.settings, sys.modules.get("torch")
     session.start_over_in_child()
     uninstall()
+    # CUDA works in a child only if its parent had not started it.
+    if settings.follows_forks and not (torch and torch.cuda._is_in_bad_fork()):
+        _apply(replace(settings, asked=False))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turn_off_in_child)
+    os.register_at_fork(after_in_child=_start_over_in_child)

@@ -15,6 +15,7 @@ from saferepr._places import Cells
 from saferepr._recorder.views import plain_torch
 from saferepr._recover.on_cpu import on_cpu
 from saferepr._session import reporter
+from saferepr._session.keeping import keep
 from saferepr._state import Attendants, session
 from saferepr._text import say
 
@@ -80,7 +81,7 @@ def _after_cell(result: Any) -> None:
             return
         if diagnosis := reporter.take(error, wait=0.2):
             if devices.dead():
-                say(report_of(diagnosis, *_AFTER_A_FAULT, *reporter.save(diagnosis, error)))
+                say(report_of(diagnosis, *_AFTER_A_FAULT, *keep(diagnosis, error)))
             elif facts_of(diagnosis).kind == "bad-operand":
                 say(report_of(diagnosis, Row("replay", "import saferepr; saferepr.replay()")))
             else:

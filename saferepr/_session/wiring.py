@@ -23,6 +23,7 @@ from saferepr._render import reprs
 from saferepr._session import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
 from saferepr._session.vigil import Vigil
 from saferepr._state import session
+from saferepr._steps import hooks as steps
 from saferepr._text import say
 from saferepr._untraced import untraced
 
@@ -109,6 +110,10 @@ def _watch_cuda() -> None:
             return
         devices.start_watching(_after_tick)
         recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
+    with contained(steps.STEPS):
+        steps.start()
+    with contained("the report"):
+        worker_hooks.switch(True)  # A forked worker does not yet know that it is one at the fork.
     with contained("reporting an abort"):
         abort_hook.switch(True)
 

@@ -20,6 +20,8 @@ _CARRIERS = {
     "multiprocessing.pool": "ExceptionWithTraceback",
     "concurrent.futures.process": "_ExceptionWithTraceback",
 }
+# These modules catch a worker's error, and call this function of `traceback` on it.
+_CATCHERS = {"print_exc": "multiprocessing.process", "format_exc": "torch.multiprocessing.spawn"}
 
 _patches = Patches()
 
@@ -28,7 +30,8 @@ def switch(on: bool) -> None:
     if not on:
         _patches.undo()
     elif _is_worker() and not _patches:
-        _patches.wrap(traceback, "print_exc", _reporting_under_a_workers_traceback)
+        for name, catcher in _CATCHERS.items():
+            _patches.wrap(traceback, name, functools.partial(_reporting_when_called_by, catcher))
         for module, carrier in _CARRIERS.items():
             after_import(module, functools.partial(_wrap_carrier, carrier))
         # These are the only exit hooks that a forked worker runs.
@@ -40,14 +43,17 @@ def _is_worker() -> bool:
     return is_starting or multiprocessing.parent_process() is not None
 
 
-def _reporting_under_a_workers_traceback(print_exc: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(print_exc)
-    def print_and_report(*args: Any, **kwargs: Any) -> None:
-        print_exc(*args, **kwargs)
-        if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+def _reporting_when_called_by(
+    catcher: str, function: Callable[..., object]
+) -> Callable[..., object]:
+    @functools.wraps(function)
+    def call_and_report(*args: Any, **kwargs: Any) -> object:
+        result = function(*args, **kwargs)
+        if sys._getframe(1).f_globals.get("__name__") == catcher:
             exit_hooks.report(sys.exc_info()[1])
+        return result
 
-    return print_and_report
+    return call_and_report
 
 
 def _wrap_carrier(name: str, module: object) -> None:

@@ -20,8 +20,8 @@ def watched():
 
 
 def bits(state):
-    leaves = [leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf) and leaf.dim()]
-    return [leaf.contiguous().view(torch.uint8).tolist() for leaf in leaves]
+    leaves = [leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf)]
+    return [leaf.flatten().view(torch.uint8).tolist() for leaf in leaves]
 
 
 def test_the_model_and_the_optimizer_are_as_they_were_at_the_fault_bit_for_bit(tmp_path):
@@ -37,7 +37,7 @@ def test_the_model_and_the_optimizer_are_as_they_were_at_the_fault_bit_for_bit(t
         optimizer.step()
     surface()
     weights = saferepr.recover(model.state_dict())
-    with pytest.warns(RuntimeWarning, match="`step`, may have run ahead"):
+    with pytest.warns(RuntimeWarning, match="`step` is as it was at the fault"):
         state = saferepr.recover(optimizer.state_dict())
     assert bits((weights, state["state"])) == bits(then)
     assert weights._metadata == model.state_dict()._metadata

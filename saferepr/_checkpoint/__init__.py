@@ -1,0 +1,1 @@
+"""The checkpoint: the training state as it was at the culprit, in a plain file of torch's."""
