@@ -91,7 +91,7 @@ def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
         "",
         "  value     captions[7, 0] = 1420; allowed 0 to 999. The other 10 are fine",
         f"  note      the error surfaced later, at {surfaced} line is not at fault",
-        "  help      one bad value among good ones: look at where that one came from",
+        "  help      one bad value among good ones: look at where that one came from first",
         f"  replay    saferepr replay {saved}",
     ]
 

@@ -85,11 +85,9 @@ def _suspects(
             view, access = dense, sources.access_to(value, dense)
         else:
             continue
-        if (
-            view.elements
-            and (access.source in _CERTAIN or view.device.type == "cpu")
-            and access.read
-        ):
+        access = sources.confirmed(access, view)
+        is_certain = access.source in _CERTAIN or view.device.type == "cpu"
+        if view.elements and is_certain and access.read:
             found.append(Suspect(name, view, access, is_on_the_line))
     return found
 

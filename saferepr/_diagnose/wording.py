@@ -32,13 +32,19 @@ def function_called(scopes: list[Scope], modules: list[ModuleCall]) -> str | Non
         return cls.__name__ if cls.__name__.endswith("Loss") else None
     call = expression_at(scopes[-1].location) if scopes else None
     function = call.func if isinstance(call, ast.Call) else None
-    name: str = getattr(function, "attr", None) or getattr(function, "id", "")
+    if isinstance(function, ast.Call):  # A loss that is made on the spot has been freed since.
+        return name if (name := _name_of(function.func)).endswith("Loss") else None
+    name = _name_of(function)
     is_torchs = any(name in vars(home) for home in (torch, torch.nn.functional))
     is_method = isinstance(function, ast.Attribute) and hasattr(torch.Tensor, name)
     is_pythons = isinstance(function, ast.Name) and hasattr(builtins, name)
     return (
         name if (is_torchs or is_method) and not is_pythons and name not in _NOT_OPERATORS else None
     )
+
+
+def _name_of(function: ast.expr | None) -> str:
+    return getattr(function, "attr", None) or getattr(function, "id", "")
 
 
 def module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:

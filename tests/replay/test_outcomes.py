@@ -89,8 +89,8 @@ def test_edited_source_is_said_to_differ(programs):
     """)
     programs.run(script, PYTHONDONTWRITEBYTECODE="1")
     library.write_text("def shift(ids):\n    return ids\n")
-    notes = programs.replay()["notes"]
-    assert any("passed (edited since the fault: library.py)" in note for note in notes), notes
+    found = programs.replay()
+    assert (found["edited"], found["notes"]) == ([str(library)], ["the edit fixes this input"])
 
 
 OPAQUE_COMPILER = """
