@@ -69,7 +69,7 @@ class Place(TypedDict):
 class Owner(Enum):
     USER = auto()
     LIBRARY = auto()
-    TORCH = auto()
+    TORCH = auto()  # Triton counts as part of it.
     SAFEREPR = auto()
     LAUNCHER = auto()  # Nothing outward of it belongs to the program.
 
@@ -119,7 +119,7 @@ def owner_of(file: str) -> Owner:
         return Owner.LAUNCHER
     if _within(file, PACKAGE) or file in _RUNPY:
         return Owner.SAFEREPR
-    if any(_within(file, folder) for folder in getattr(sys.modules.get("torch"), "__path__", ())):
+    if any(_within(file, folder) for folder in (*_folders_of("torch"), *_folders_of("triton"))):
         return Owner.TORCH
     if _INSTALLED.search(file) or _within(file, _STANDARD_LIBRARY) or _is_generated(file):
         return Owner.LIBRARY

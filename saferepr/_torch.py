@@ -16,6 +16,8 @@ _C: Any = torch._C
 
 # One overload of an operator, such as aten.gather.default.
 Overload: TypeAlias = torch._ops.OpOverload
+# All the overloads of one name.
+Packet: TypeAlias = torch._ops.OpOverloadPacket
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
@@ -29,6 +31,7 @@ NoTorchDispatch = _C._DisableTorchDispatch
 NoFuncTorch = _C._DisableFuncTorch
 backward_task: Callable[[], int] = _C._current_graph_task_id
 raw_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream", _needs_cuda)
+current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", lambda: 0)
 memory_stats: Any = getattr(_C, "_cuda_memoryStats", None)
 # Plain `data_ptr` would copy a copy-on-write tensor.
 address_of: Callable[[torch.Tensor], int] = getattr(
@@ -56,6 +59,7 @@ class Segment(TypedDict):
     device: int
     stream: int
     is_expandable: bool
+    segment_pool_id: tuple[int, int]
 
 
 class HistoryEntry(TypedDict):
@@ -110,8 +114,13 @@ class Route(NamedTuple):
     is_cpu_only: bool
 
 
+def keys_below_wrappers() -> torch._C.DispatchKeySet:
+    keys: torch._C.DispatchKeySet = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return keys
+
+
 def route_of(keys: torch._C.DispatchKeySet) -> Route:
-    below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    below = keys & keys_below_wrappers()
     return Route(below, below.raw_repr() == keys_of_the_cpu().raw_repr())
 
 
@@ -139,6 +148,22 @@ def has_kernel(overload: Overload, key: str) -> bool:
     return bool(
         _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
+
+
+def lacks_kernel(overload: Overload, key: str) -> bool:
+    """False too for an operator that only TorchScript knows."""
+    return bool(_C._dispatch_has_kernel(overload.name())) and not has_kernel(overload, key)
+
+
+def name_of(packet: Packet) -> str:
+    return packet._qualified_op_name
+
+
+def packets_looked_up() -> list[Packet]:
+    namespaces = [
+        each for each in vars(torch.ops).values() if type(each) is torch._ops._OpNamespace
+    ]
+    return [each for space in namespaces for each in vars(space).values() if type(each) is Packet]
 
 
 def hide_from_dynamo(function: Callable[..., object]) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from saferepr._checkpoint.holdings import Holdings
-from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, facts_of
-from saferepr._diagnose.wording import counters_of
+from saferepr._diagnose.diagnosis import Diagnosis, call_of, facts_of
+from saferepr._diagnose.wording import counters_in
 from saferepr._evidence.culprit import gather
 from saferepr._evidence.recall import scopes_in
 from saferepr._steps.journal import Step
@@ -50,12 +50,11 @@ def _is_torn(step: Step, optimizer: torch.optim.Optimizer, diagnosis: Diagnosis)
     )
     marks = evidence.culprits_marks if (evidence := gather()) else None
     is_on_its_stream = marks is None or marks.stream == step.began.lane.stream
-    return not (closure_is_first and culprit_of(diagnosis) and is_on_its_stream)
+    return not (closure_is_first and call_of(diagnosis) and is_on_its_stream)
 
 
 def _counters_at(step: Step | None) -> dict[str, int]:
-    scopes = scopes_in(step.stack) if step and step.stack else []
-    return {name: value for scope in scopes for name, value in counters_of(scope).items()}
+    return counters_in(scopes_in(step.stack)) if step and step.stack else {}
 
 
 def _is_next(then: dict[str, int], now: dict[str, int]) -> bool:

@@ -48,6 +48,7 @@ class SimulatedLane:
 
 class SimulatedDevice:
     marks_failure: str | None = None
+    has_asserted = True  # It dies of nothing else.
 
     def __init__(self) -> None:
         from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -71,7 +72,7 @@ class SimulatedDevice:
     def is_capturing(self) -> bool:
         return False
 
-    def lane(self, threads_in_calls: Container[int]) -> SimulatedLane:
+    def lane(self, threads_in_calls: Container[int], depth: int = 0) -> SimulatedLane:
         return self._lane
 
     def prepare_rescue(self) -> int:
@@ -85,6 +86,12 @@ class SimulatedDevice:
 
     def allocated_before(self, address: int, moment: int) -> bool:
         return not any(0 <= address - start < size for start, size in self._allocations[moment:])
+
+    def was_allocated(self, span: object, since: int, until: int | None) -> None:
+        return None
+
+    def is_in_private_pool(self, address: int) -> bool:
+        return False
 
     def rescue(self, address: int, into: memoryview) -> None:
         for memory in self.frozen or ():

@@ -34,6 +34,7 @@ _TEXTS = (
     "before",
     "surfaced",
     "operator",
+    "kernel",
     "module",
     "operand",
     "variable",

@@ -24,7 +24,7 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         self.name = torch.device("cuda", index)
         self.error: str | None = None
-        self.watched = False
+        self.watched = self.has_asserted = False
         self._index, self._allocator = index, session.part(Allocator)
         self._exports, self._lanes, self._ages = Exports(index), Lanes(index), Ages(index)
         self._rescue = Rescue(index, self._exports)
@@ -50,7 +50,7 @@ class CudaDevice:
             time.sleep(pause := min(2 * pause, 0.005))
         if status not in driver.STICKY:
             return Health.BUSY if status else Health.HEALTHY
-        self.error = driver.error_text(status)
+        self.has_asserted, self.error = status == driver.ASSERT, driver.error_text(status)
         self._ages.update()  # Later allocations could push the fault out of the history.
         return Health.DEAD
 
@@ -58,8 +58,8 @@ class CudaDevice:
         stream = _torch.raw_stream(self._index)
         return stream != DEFAULT_STREAM and driver.is_capturing(self._index, stream)
 
-    def lane(self, threads_in_calls: Container[int]) -> CudaLane | None:
-        key = LaneKey(_torch.raw_stream(self._index), threading.get_ident())
+    def lane(self, threads_in_calls: Container[int], depth: int = 0) -> CudaLane | None:
+        key = LaneKey(_torch.raw_stream(self._index), threading.get_ident(), depth)
         if key.stream == DEFAULT_STREAM:
             self._default_stream_is_idle = False
         if lane := self._lanes.by_key.get(key):
@@ -112,6 +112,13 @@ class CudaDevice:
 
     def allocated_before(self, address: int, moment: int) -> bool | None:
         return self._ages.allocated_before(address, moment)
+
+    def was_allocated(self, span: Span, since: int, until: int | None) -> bool | None:
+        return self._ages.was_allocated(span, since, until)
+
+    def is_in_private_pool(self, address: int) -> bool:
+        segment = self._rescue.segment_of(address)
+        return segment is not None and any(segment["segment_pool_id"])
 
     def rescue(self, address: int, into: memoryview) -> None:
         self._rescue.read(address, into)

@@ -14,7 +14,7 @@ from saferepr._interrupts import ours
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-NOT_READY = 600
+NOT_READY, ASSERT = 600, 710
 STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 BUFFER_ID, MAPPING_SIZE, MAPPING_BASE = 7, 18, 19
 

@@ -13,6 +13,7 @@ from saferepr._interrupts import ours
 
 class DriverlessDevice:
     marks_failure: str | None = "NVIDIA's driver was not found"
+    has_asserted = False  # Its errors have no code.
 
     def __init__(self, index: int) -> None:
         self.name = torch.device("cuda", index)
@@ -39,7 +40,7 @@ class DriverlessDevice:
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
-    def lane(self, threads_in_calls: Container[int]) -> None:
+    def lane(self, threads_in_calls: Container[int], depth: int = 0) -> None:
         return None
 
     def prepare_rescue(self) -> None:
@@ -53,6 +54,12 @@ class DriverlessDevice:
 
     def allocated_before(self, address: int, moment: int) -> None:
         return None
+
+    def was_allocated(self, span: object, since: int, until: int | None) -> None:
+        return None
+
+    def is_in_private_pool(self, address: int) -> bool:
+        return False
 
     def rescue(self, address: int, into: memoryview) -> None:
         raise UnreadableError("rescue needs NVIDIA's driver")

@@ -106,6 +106,12 @@ class Ages:
             return False
         return True if self._total - allocations <= len(self._latest) else None
 
+    def was_allocated(self, span: Span, since: int, until: int | None) -> bool | None:
+        if not self.update() or (first := len(self._latest) - (self._total - since)) < 0:
+            return None
+        between = self._latest[first:][: None if until is None else until - since]
+        return any(at - span.size < span.address < at + size for at, size in between)
+
     def update(self) -> bool:
         """Catch up, since cached blocks are still handed out after a fault. False if it cannot."""
         allocator = session.part(Allocator)

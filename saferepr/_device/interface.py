@@ -54,6 +54,7 @@ class Device(Protocol):
 
     name: torch.device
     error: str | None  # It tells what the device died of.
+    has_asserted: bool
 
     @property
     def marks_failure(self) -> str | None:
@@ -65,8 +66,8 @@ class Device(Protocol):
     def is_capturing(self) -> bool:
         """Whether a graph capture forbids this thread to read or wait."""
 
-    def lane(self, threads_in_calls: Container[int]) -> Lane | None:
-        """The lane of the calling thread and its current stream."""
+    def lane(self, threads_in_calls: Container[int], depth: int = 0) -> Lane | None:
+        """The lane of the calling thread and its current stream, for calls nested that deep."""
 
     def prepare_rescue(self) -> int | None:
         """Make new memory ready for rescue, and return the present moment if that is known."""
@@ -79,6 +80,12 @@ class Device(Protocol):
 
     def allocated_before(self, address: int, moment: int) -> bool | None:
         """Whether the block that now holds `address` is older than that. None if unknown."""
+
+    def was_allocated(self, span: Span, since: int, until: int | None) -> bool | None:
+        """Whether any of it was handed out between those moments. None if unknown."""
+
+    def is_in_private_pool(self, address: int) -> bool:
+        """A CUDA graph reuses such memory without the allocator's knowing."""
 
     def rescue(self, address: int, into: memoryview) -> None:
         """Read frozen memory, or raise UnreadableError."""

@@ -14,6 +14,7 @@ DEFAULT_STREAM = 0
 class LaneKey(NamedTuple):
     stream: int
     thread: int
+    depth: int = 0
 
 
 # No thread has this number. Its lane vouches for the default stream where no watched call does.
@@ -48,7 +49,7 @@ class Lanes:
             # It is removed first, so that its thread cannot pick it up between the checks.
             lane = self.by_key.pop(key)
             is_unused = key.thread == asker or key.thread not in threads_in_calls
-            if is_unused and lane.reached() == lane.issued:
+            if is_unused and lane.reached() == lane.issued and not lane.issued % 2:
                 return lane
             self.by_key[key] = lane
         return None

@@ -12,6 +12,7 @@ from saferepr._diagnose.case import Case
 from saferepr._diagnose.diagnosis import Diagnosis, Facts, Row, headline_of, json_number
 from saferepr._diagnose.guilty_variable import GuiltyVariable, guilty_variable
 from saferepr._diagnose.hints import hint_for
+from saferepr._diagnose.kernel_fault import kernel_name
 from saferepr._diagnose.names import named_at
 from saferepr._diagnose.records import find_records
 from saferepr._diagnose.suspects import Present, Suspect, suspects_by_frame
@@ -46,7 +47,8 @@ def diagnose_culprit(
     user = users_location(stack)
     module, title = wording.module_names(modules)
     is_table = bool(modules) and isinstance(modules[-1].module, _TABLES)
-    function = wording.function_called(scopes, modules) or operator
+    function = wording.function_called(scopes, modules)
+    function = function or wording.function_named_on(stack[-1] if stack else None, operator)
     rows = [Row("module", title)] if title and not is_table and title != function else []
     variable = records = hint = None
     frames: list[tuple[Scope | None, list[Suspect]]] = []
@@ -91,7 +93,8 @@ def diagnose_culprit(
         if variable
         else None,
         records=records.indices if records else None,
-        counters={n: v for scope in scopes for n, v in wording.counters_of(scope).items()} or None,
+        counters=wording.counters_in(scopes) or None,
+        kernel=kernel_name(culprit.graph) if culprit.graph else None,
     )
     headline = breach.headline(title if title and is_table else function)
     return Diagnosis(headline, facts, wording.excerpt_of(scopes, user), rows, culprit, variable)
@@ -103,13 +106,17 @@ def _notes(
     notes = []
     if culprit.call.backward and not culprit.call.stack.in_checkpoint:
         notes.append("this happened in backward: was a saved index changed after forward?")
-    if culprit.in_graph:
+    if culprit.graph:
+        notes.append(
+            "it ran in compiled code; the value was computed again from the graph's inputs"
+        )
+    elif culprit.in_graph:
         notes.append("it ran inside compiled code; a replay runs that eagerly, line by line")
     if prevented:
         notes.append("the operator was not launched, so the device still works")
-    elif surfaced and surfaced != user:
-        notes.append(f"the error surfaced later, at {surfaced.short}; that line is not at fault")
-    return [Row("note", note) for note in notes]
+    rows = [Row("note", note) for note in notes]
+    is_later = surfaced and surfaced != user and not prevented
+    return [*rows, wording.surfaced_row(surfaced)] if surfaced and is_later else rows
 
 
 def _names_of_table_and_index(

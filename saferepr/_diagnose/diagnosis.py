@@ -17,8 +17,9 @@ from saferepr._text import printable
 if TYPE_CHECKING:
     from saferepr._diagnose.guilty_variable import GuiltyVariable
     from saferepr._evidence.culprit import Culprit
+    from saferepr._recorder.call import Call, KernelCall
 
-Kind = Literal["bad-operand", "device-mismatch", "unknown"]
+Kind = Literal["bad-operand", "device-mismatch", "kernel-fault", "unknown"]
 
 
 class Row(NamedTuple):
@@ -63,6 +64,7 @@ class DiagnosisDict(TypedDict):
     variable: VariableDict | None
     records: list[int | str] | None
     counters: dict[str, int] | None
+    kernel: str | None
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Facts:
     variable: VariableDict | None = None
     records: list[int | str] | None = None
     counters: dict[str, int] | None = None
+    kernel: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -100,6 +103,7 @@ class Diagnosis:
     # A replay needs the noted call. It stays behind when a diagnosis is pickled.
     _culprit: Culprit | None = None
     _variable: GuiltyVariable | None = None
+    _kernel_call: KernelCall | None = None
 
     def __post_init__(self) -> None:
         for part, error in list(session.part(Failures).by_part.items()):
@@ -123,7 +127,7 @@ class Diagnosis:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_culprit": None, "_variable": None}
+        return {**vars(self), "_culprit": None, "_variable": None, "_kernel_call": None}
 
 
 # These are functions, so that the class has no more public names than the reference lists.
@@ -139,6 +143,13 @@ def facts_of(diagnosis: Diagnosis) -> Facts:
 
 def culprit_of(diagnosis: Diagnosis | None) -> Culprit | None:
     return diagnosis._culprit if diagnosis else None
+
+
+def call_of(diagnosis: Diagnosis | None) -> Call | KernelCall | None:
+    """The culprit's call, or the kernel's in which the device stopped."""
+    if diagnosis is None:
+        return None
+    return diagnosis._culprit.call if diagnosis._culprit else diagnosis._kernel_call
 
 
 def variable_of(diagnosis: Diagnosis | None) -> GuiltyVariable | None:

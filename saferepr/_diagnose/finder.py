@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from saferepr._diagnose.bad_operand import diagnose_culprit
 from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
+from saferepr._diagnose.kernel_fault import diagnose_kernel
 from saferepr._diagnose.mismatch import diagnose_mismatch
 from saferepr._diagnose.target import (
     device_error,
@@ -53,6 +54,8 @@ def _of_fault(evidence: Evidence, error: BaseException | None) -> Diagnosis:
             positions = of_traceback(error.__traceback__).positions if error else []
             present = {at.frame.f_code: at.variables for at in positions if at.owner is Owner.USER}
             diagnosis = diagnose_culprit(culprit, surfaced, present)
+        elif evidence.kernel_call:
+            diagnosis = diagnose_kernel(evidence.kernel_call, evidence, surfaced)
         else:
             diagnosis = diagnose_unknown(evidence, surfaced)
         latest.diagnosis, latest.evidence, latest.surfaced = diagnosis, evidence, surfaced

@@ -42,6 +42,9 @@ def suspects_by_frame(
     for scope in reversed(scopes):
         if scope.location.is_users:
             yield scope, _in_frame(scope, present)
+        elif scope.location.in_graph:  # Any of its variables may have gone into the graph.
+            noted = {name: value for name, value in scope.variables.items() if _is_data(value)}
+            yield scope, _suspects(noted, {}, is_on_the_line=True)
     for call in modules[:1]:
         given = plain(call.kwargs) if type(call.kwargs) is Container else {}
         yield None, _suspects({**given, "args": call.args}, {}, is_on_the_line=True)

@@ -5,22 +5,38 @@ from __future__ import annotations
 from saferepr._contain import Failures
 from saferepr._device.devices import Devices
 from saferepr._diagnose.diagnosis import Diagnosis, Facts, Row, quoted
+from saferepr._diagnose.kernel_fault import kernel_name
+from saferepr._diagnose.next_step import rerun_with
 from saferepr._evidence.culprit import Evidence
 from saferepr._evidence.recall import scopes_of
 from saferepr._places import Location, users_location
 from saferepr._recorder.active import recorder
+from saferepr._recorder.call import KernelCall
 from saferepr._recorder.interface import WATCHING, MarkedCall
 from saferepr._state import session
 
 _GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
-_NEXT = (
-    "a replay on the CPU finds a bad index in compiled code; for a custom kernel, rerun with "
-    "CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer"
-)
+_MOST_LINES = 8
 
 
 def _location(marked: MarkedCall) -> Location | None:
     return users_location([scope.location for scope in scopes_of(marked.call)])
+
+
+def _excerpt(after: Location | None, before: Location | None) -> list[str]:
+    lines = [f"the fault lies after {after}", *quoted(after, underline=False)] if after else []
+    if after and before and (after.file, after.function) == (before.file, before.function):
+        between = [
+            Location(after.file, n, after.function) for n in range(after.line + 1, before.line)
+        ]
+        if 0 < len(between := [at for at in between if at.text]) <= _MOST_LINES:
+            lines += [
+                "these lines stand between",
+                *(f"  {at.line}: {at.text.strip()}" for at in between),
+            ]
+    if before:
+        lines += [f"the fault lies before {before}", *quoted(before, underline=False)]
+    return lines
 
 
 def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis:
@@ -29,13 +45,13 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
     device = stopped[0].call.device if stopped else evidence.devices[0]
     before = (_location(stopped[0]) if stopped else None) or surfaced
     after = _location(progress.left[-1]) if progress.left else None
-    excerpt = []
-    for word, location in (("after", after), ("before", before)):
-        if location:
-            excerpt += [f"the fault lies {word} {location}", *quoted(location, underline=False)]
+    excerpt = _excerpt(after, before)
     rows: list[Row] = []
     for marked in progress.entered:
-        inside = f"the device stopped inside {marked.call.operator.rule.name}"
+        if isinstance(call := marked.call, KernelCall):
+            rows.append(Row("note", f"one of several streams stopped inside {kernel_name(call)}"))
+            continue
+        inside = f"the device stopped inside {call.operator.rule.name}"
         if reason := evidence.unreadable.get(marked):
             rows += [
                 Row("note", f"{inside}, whose operand could not be read: {reason}"),
@@ -57,11 +73,10 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
     elif not (evidence.unreadable or WATCHING in session.part(Failures).by_part):
         if not progress.entered:
             rows.append(
-                Row(
-                    "note", "it happened in compiled code, a CUDA graph or another unwatched kernel"
-                )
+                Row("note", "it happened in a kernel without marks, as of an extension or cuBLAS")
             )
-        rows.append(Row("help", _NEXT))
+        blocking = rerun_with("CUDA_LAUNCH_BLOCKING=1")
+        rows.append(Row("help", f"for a traceback that ends at the faulting line: {blocking}"))
     facts = Facts(
         kind="unknown",
         device=str(device.name),

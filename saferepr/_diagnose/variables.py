@@ -6,7 +6,7 @@ import types
 from dataclasses import dataclass
 from typing import Literal
 
-from saferepr._diagnose.diagnosis import Diagnosis, culprit_of
+from saferepr._diagnose.diagnosis import Diagnosis, call_of
 from saferepr._diagnose.target import Target
 from saferepr._evidence.recall import module_calls_of, scopes_of
 from saferepr._places import Location, Owner
@@ -27,11 +27,11 @@ def _data(variables: dict[str, object]) -> dict[str, object]:
 
 def at_culprit(diagnosis: Diagnosis | None) -> list[Variables]:
     """Outermost first. A library's call of the model shows the arguments that it passed."""
-    if not (culprit := culprit_of(diagnosis)):
+    if not (noted := call_of(diagnosis)):
         return []
-    scopes = scopes_of(culprit.call)
+    scopes = scopes_of(noted)
     values = [_data(scope.variables) for scope in scopes]
-    for call in module_calls_of(culprit.call)[:1]:
+    for call in module_calls_of(noted)[:1]:
         if call.callers and not scopes[call.callers - 1].location.is_users:
             values[call.callers - 1] |= {"args": call.args, "kwargs": call.kwargs}
     return [Variables(s.location, "culprit", v) for s, v in zip(scopes, values, strict=True) if v]

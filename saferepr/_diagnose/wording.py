@@ -22,6 +22,7 @@ from saferepr._text import counted, listed
 _MOST_CALLERS = 5
 _NEIGHBOURS = 3
 _MOST_RECORDS = 16
+_BUILT_ON = {"nll_loss": ["cross_entropy"], "scatter": ["one_hot"], "index": ["index_select"]}
 _NOT_OPERATORS = ("backward", "forward", "apply", "to", "cuda")
 
 
@@ -41,6 +42,14 @@ def function_called(scopes: list[Scope], modules: list[ModuleCall]) -> str | Non
     return (
         name if (is_torchs or is_method) and not is_pythons and name not in _NOT_OPERATORS else None
     )
+
+
+def function_named_on(location: Location | None, operator: str) -> str:
+    """Where the expression is unknown, the line may still name what is built on the operator."""
+    names = (
+        name for name in _BUILT_ON.get(operator, ()) if location and f"{name}(" in location.text
+    )
+    return next(names, operator) if location and location.columns is None else operator
 
 
 def _name_of(function: ast.expr | None) -> str:
@@ -66,6 +75,14 @@ def counters_of(scope: Scope) -> dict[str, int]:
     return {name: value for name, value in values.items() if type(value) is int}
 
 
+def counters_in(scopes: list[Scope]) -> dict[str, int]:
+    return {name: value for scope in scopes for name, value in counters_of(scope).items()}
+
+
+def surfaced_row(surfaced: Location) -> Row:
+    return Row("note", f"the error surfaced later, at {surfaced.short}; that line is not at fault")
+
+
 def _with_counters(scope: Scope) -> str:
     counters = [f"{name} = {value}" for name, value in counters_of(scope).items()]
     return f", with {', '.join(counters[:4])}" if counters else ""
@@ -77,12 +94,13 @@ def excerpt_of(scopes: list[Scope], user: Location | None) -> list[str]:
     depth = max(n for n, scope in enumerate(scopes) if scope.location is user)
     lines = [f"{user}{_with_counters(scopes[depth])}", *quoted(user)]
     for scope in scopes[depth + 1 :]:
-        if scope is scopes[-1] or counters_of(scope):
+        if (scope is scopes[-1] or counters_of(scope)) and not scope.location.in_graph:
             function = getattr(scope.code, "co_qualname", scope.code.co_name)
             lines.append(f"through {scope.location.short} in {function}{_with_counters(scope)}")
-    if scopes[-1].location is not user:
+    if scopes[-1].location is not user and not scopes[-1].location.in_graph:
         lines += quoted(scopes[-1].location)
-    callers = [s for s in reversed(scopes[:depth]) if s.location.is_users or counters_of(s)]
+    outer = [scope for scope in reversed(scopes[:depth]) if not scope.location.in_graph]
+    callers = [scope for scope in outer if scope.location.is_users or counters_of(scope)]
     shown = [s for n, s in enumerate(callers) if n < _MOST_CALLERS or counters_of(s)]
     return lines + [
         f"called from {scope.location}{_with_counters(scope)}"

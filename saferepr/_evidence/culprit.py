@@ -11,10 +11,13 @@ import torch
 
 from saferepr._device import devices
 from saferepr._device.interface import Device, Span, UnreadableError, Witness
+from saferepr._evidence.compiled import GraphInputs, inquire
 from saferepr._evidence.progress import is_behind, progress_of
 from saferepr._evidence.recall import arguments_of, scopes_of, views_noted_by
-from saferepr._recorder.call import Call
+from saferepr._graphs.lookups import Lookup
+from saferepr._recorder.call import Call, KernelCall
 from saferepr._recorder.interface import MarkedCall
+from saferepr._recorder.kernel import KernelKind
 from saferepr._recorder.views import Read, View, plain_torch
 from saferepr._rules.requirements import Breach
 from saferepr._state import session
@@ -26,10 +29,12 @@ _DISTRUSTED = "rescued bytes differ from a copy made before the fault, so none a
 class Culprit:
     call: Call
     breach: Breach
+    graph: KernelCall | None = None  # Its operands were computed again from this call's inputs.
 
     @property
     def in_graph(self) -> bool:
-        return any(scope.location.in_graph for scope in scopes_of(self.call))
+        scopes = scopes_of(self.call)
+        return self.graph is not None or any(scope.location.in_graph for scope in scopes)
 
 
 class Evidence:
@@ -40,6 +45,8 @@ class Evidence:
         self.written = [view for m in self.progress.entered for view in _written_by(m.call)]
         self.culprit: Culprit | None = None
         self.culprits_marks: MarkedCall | None = None
+        self.kernel_call: KernelCall | None = None  # Without a culprit, the device stopped in this.
+        self.doubts: dict[Lookup, str] = {}
         self.unreadable: dict[MarkedCall, str] = {}
         self._noticed = {device: device.prepare_rescue() for device in dead}
         self._distrusted = False
@@ -51,7 +58,35 @@ class Evidence:
         """It is worth calling again while an operand is unreadable, since rescue may recover."""
         for marked in self.progress.entered:
             if not self.culprit and (culprit := self._convict(marked)):
-                self.culprits_marks, self.culprit = marked, culprit
+                self.culprits_marks, self.culprit, self.kernel_call = marked, culprit, None
+        if not self.culprits_marks and not self.unreadable:
+            self._look_in_kernels()
+
+    @property
+    def is_assert(self) -> bool:
+        return all(device.has_asserted for device in self.devices)
+
+    def _look_in_kernels(self) -> None:
+        """With no rule to tell them apart, it takes a fault at which one stream was in mid-call."""
+        entered = self.progress.entered
+        calls = {m: m.call for m in entered if isinstance(m.call, KernelCall)}
+        streams = {(marked.call.device, marked.stream) for marked in entered}
+        if len(streams) != 1 or len({call.thread for call in calls.values()}) != 1:
+            return
+        graphs = [m for m, call in calls.items() if call.kernel.kind is KernelKind.COMPILED]
+        inner = [m for m, call in calls.items() if call.kernel.kind is not KernelKind.CUDA_GRAPH]
+        # Inductor replays its own CUDA graphs, which say less than its text does.
+        self.culprits_marks = marked = (inner if graphs else [*calls])[-1]
+        self.kernel_call = call = calls[marked]
+        if (compiled := call.kernel.compiled) and self.is_assert:
+            rescue = functools.partial(self.rescue, call.device)
+            found = inquire(GraphInputs(marked, call, compiled, self._witness_reader, rescue))
+            self.doubts = found.doubts
+            if found.call and found.breach:
+                self.culprit, self.kernel_call = Culprit(found.call, found.breach, call), None
+
+    def _witness_reader(self, view: View) -> Read | None:
+        return reading(witness) if (witness := self.witness_of(view)) else None
 
     def passed(self, device: Device, stream: int) -> int | None:
         """The latest moment before which all that the stream was given has run."""
@@ -70,7 +105,17 @@ class Evidence:
         """
         guilty = [self.culprits_marks] if self.culprits_marks else []
         behind = _on(device, stream, guilty) or _on(device, stream, self.progress.unreached)
-        return behind[0].started if behind else self._noticed.get(device)
+        if not behind:
+            return self._noticed.get(device)
+        # Part of a kernel's call may have run.
+        is_partial = behind[0].is_entered and isinstance(behind[0].call, KernelCall)
+        return behind[0].ended if is_partial else behind[0].started
+
+    def may_be_stale(self, device: Device, address: int) -> bool:
+        """Whether a graph's replay that never ran was to fill it anew."""
+        stopped = (marked.call for marked in (*self.progress.entered, *self.progress.unreached))
+        kinds = {call.kernel.kind for call in stopped if isinstance(call, KernelCall)}
+        return KernelKind.CUDA_GRAPH in kinds and device.is_in_private_pool(address)
 
     def rescue(self, device: Device, address: int, into: memoryview) -> None:
         if self._distrusted:
@@ -90,6 +135,8 @@ class Evidence:
     def _convict(self, marked: MarkedCall) -> Culprit | None:
         """A fault stops innocent streams in mid-call too: only a broken rule tells them apart."""
         call, load = marked.call, functools.partial(self._operand, marked)
+        if not isinstance(call, Call):
+            return None
         self.unreadable.pop(marked, None)
         for noted in call.operator.requirements(arguments_of(call)):
             if isinstance(noted.tensor, View) and noted.tensor.device.type == "cpu":
@@ -136,8 +183,12 @@ def reading(witness: Witness) -> Read:
     return read
 
 
-def _written_by(call: Call) -> list[View]:
-    written = [arguments_of(call).get(name) for name in call.operator.written]
+def _written_by(call: Call | KernelCall) -> list[View]:
+    arguments, names = (
+        arguments_of(call),
+        (call.operator if isinstance(call, Call) else call.kernel).written,
+    )
+    written = [arguments.get(name) for name in names]
     return [view for view in written if isinstance(view, View)]
 
 

@@ -13,7 +13,7 @@ import torch
 from saferepr import _torch
 from saferepr._interrupts import ours
 from saferepr._places import Location
-from saferepr._recorder.call import Call
+from saferepr._recorder.call import Call, KernelCall, Noted
 from saferepr._recorder.notes import UNKNOWN, Container, Held, is_plain_type
 from saferepr._recorder.slots import UNBOUND
 from saferepr._recorder.stack import NotedFrame, NotedStack
@@ -98,7 +98,7 @@ class ModuleCall:
     callers: int  # This many of the call's scopes lie outside it.
 
 
-def scopes_of(call: Call) -> list[Scope]:
+def scopes_of(call: Noted) -> list[Scope]:
     return scopes_in(call.stack)
 
 
@@ -113,7 +113,7 @@ def _scope_of(frame: NotedFrame) -> Scope:
     return Scope(frame.code, Location.at(frame.code, frame.offset), bound, frame.globals)
 
 
-def module_calls_of(call: Call) -> list[ModuleCall]:
+def module_calls_of(call: Noted) -> list[ModuleCall]:
     """The outermost and the innermost, as far as they are still alive."""
     frames = len(call.stack.frames)
     return [
@@ -123,13 +123,19 @@ def module_calls_of(call: Call) -> list[ModuleCall]:
     ]
 
 
-def views_noted_by(call: Call) -> list[View]:
-    notes = [*call.args, *call.kwargs.values()]
+def views_noted_by(call: Call | KernelCall) -> list[View]:
+    notes = (
+        [*call.args, *call.kwargs.values()]
+        if isinstance(call, Call)
+        else [*call.arguments.values()]
+    )
     notes += [note for frame in call.stack.frames for note in frame.notes]
     notes += [note for noted in call.stack.module_calls for note in (noted.args, noted.kwargs)]
     return [leaf for note in notes for leaf in leaves(note) if type(leaf) is View]
 
 
-def arguments_of(call: Call) -> dict[str, Any]:
+def arguments_of(call: Call | KernelCall) -> dict[str, Any]:
+    if isinstance(call, KernelCall):
+        return {name: plain(recall(note)) for name, note in call.arguments.items()}
     kwargs = {name: plain(recall(note)) for name, note in call.kwargs.items()}
     return call.operator.bind([plain(recall(note)) for note in call.args], kwargs)

@@ -133,7 +133,8 @@ def _predates_culprit(evidence: Evidence, device: Device, view: View) -> bool:
 
 
 def _source_by_age(evidence: Evidence, device: Device, view: View) -> Source:
-    if (stream := device.stream_of(view.address)) is None:
+    stream = device.stream_of(view.address)
+    if stream is None or evidence.may_be_stale(device, view.address):
         return "unsure"
     if _allocated_before(device, view, evidence.passed(device, stream)):
         return "rescued"

@@ -37,6 +37,11 @@ class CallStart(_Start):
     pickle: str
 
 
+class KernelStart(_Start):
+    kind: Literal["kernel"]
+    pickle: str
+
+
 class OperatorStart(_Start):
     kind: Literal["operator"]
     operator: str
@@ -44,7 +49,7 @@ class OperatorStart(_Start):
     variables: dict[str, Encoded]
 
 
-Start = FrameStart | CallStart | OperatorStart
+Start = FrameStart | CallStart | KernelStart | OperatorStart
 
 
 class SavedFrame(TypedDict):

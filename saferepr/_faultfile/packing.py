@@ -134,6 +134,8 @@ class _Packer(TensorPickler):
             return importlib.import_module, (value.__name__,)
         if cls is types.FunctionType and (eager := _torch.uncompiled(value)) is not value:
             return same, (eager,)
+        if (jit := sys.modules.get("triton.runtime.jit")) and cls is jit.JITFunction:
+            return jit.jit, (value.fn,)
         if _is_resource(cls):
             return self.reduce_unpicklable(value)
         reduced = super().reduce_other(value)

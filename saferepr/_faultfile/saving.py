@@ -61,8 +61,9 @@ def _write(
         *variables.at_culprit(diagnosis)[-_MOST_FRAMES:],
         *variables.at_target(target)[-_MOST_FRAMES:],
     ]
+    culprit = culprit_of(diagnosis)
     with plain_torch(keep_grad_mode=True):
-        plan = plan_starts(target, culprit := culprit_of(diagnosis), budget)
+        plan = plan_starts(target, diagnosis, budget)
         options = capture_options(plan.cargo.reach, plan.cargo.allowance)
     for name, pickled in {**plan.cargo.pickles, OPTIONS: options}.items():
         archive.writestr(name, pickled)

@@ -9,19 +9,28 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from saferepr._diagnose.diagnosis import Diagnosis, call_of, culprit_of
 from saferepr._diagnose.names import named_at
 from saferepr._diagnose.source_code import is_in_training_loop
 from saferepr._diagnose.target import Position, Target
 from saferepr._evidence.culprit import Culprit
 from saferepr._evidence.recall import ModuleCall, Scope, arguments_of, module_calls_of, scopes_of
 from saferepr._faultfile.frame_start import Candidate, prepare_frame
-from saferepr._faultfile.manifest import CallStart, Encoded, OperatorStart, SavedModes, Start
+from saferepr._faultfile.manifest import (
+    CallStart,
+    Encoded,
+    KernelStart,
+    OperatorStart,
+    SavedModes,
+    Start,
+)
 from saferepr._faultfile.packing import Cargo, pack, unimportable_modules_by_value
 from saferepr._faultfile.reach import Reach
 from saferepr._faultfile.trimming import Allowance
 from saferepr._interrupts import ours
 from saferepr._places import Location, Owner, Place, users_location
-from saferepr._recorder.call import Call
+from saferepr._recorder.call import KernelCall, Noted
+from saferepr._recorder.kernel import KernelKind
 from saferepr._recorder.views import View
 from saferepr._recover.tensor_table import CHECKED, NEEDED, SHOWN, TensorTable
 from saferepr._rewind.outline import NO_STATEMENTS
@@ -44,22 +53,30 @@ class Plan:
             self.skipped.append(f"no start at {what}: {cause}")
 
 
-def plan_starts(target: Target, culprit: Culprit | None, budget: int) -> Plan:
-    call = culprit.call if culprit else None
+def plan_starts(target: Target, diagnosis: Diagnosis | None, budget: int) -> Plan:
+    call, culprit = call_of(diagnosis), culprit_of(diagnosis)
     plan = Plan(Cargo(TensorTable(), Allowance(budget), Reach(), _modes(call)))
+    kind = call.kernel.kind if isinstance(call, KernelCall) else None
+    if kind is KernelKind.CUDA_GRAPH:
+        plan.skipped.append("a CUDA graph has no code that the CPU could run")
+        return plan
     with unimportable_modules_by_value():
+        if isinstance(call, KernelCall) and kind is KernelKind.TRITON:
+            plan.add(f"the kernel {call.kernel.name}", functools.partial(_prepare_kernel, call))
         for candidate in _noted_frames(target, call) if call else _live_frames(target):
             if len(plan.starts) < _MOST_FRAMES:
                 plan.add(str(candidate.scope.location), functools.partial(prepare_frame, candidate))
+        if call is None:
+            return plan
+        for module_call in module_calls_of(call):
+            prepare = functools.partial(_prepare_call, call, module_call)
+            plan.add(f"the call of {type(module_call.module).__name__}", prepare)
         if culprit:
-            for module_call in module_calls_of(culprit.call):
-                prepare = functools.partial(_prepare_call, culprit.call, module_call)
-                plan.add(f"the call of {type(module_call.module).__name__}", prepare)
             plan.starts.append(_operator_start(culprit, plan.cargo))
     return plan
 
 
-def _modes(call: Call | None) -> SavedModes:
+def _modes(call: Noted | None) -> SavedModes:
     if call:
         grad, inference, autocast = call.modes
         grad = grad or call.backward
@@ -111,7 +128,7 @@ def _live_frames(target: Target) -> Iterator[Candidate]:
                 return  # Its callers would ask again, or train all over again.
 
 
-def _noted_frames(target: Target, call: Call) -> Iterator[Candidate]:
+def _noted_frames(target: Target, call: Noted) -> Iterator[Candidate]:
     """The selected frame or the nearest caller that holds the culprit; then inward and outward."""
     live = {id(at.frame.f_code): at for at in target.positions}
     scopes = [scope for scope in scopes_of(call) if not scope.location.in_graph]
@@ -143,7 +160,7 @@ def _place(stack: list[Location]) -> Place:
     return {**location.to_dict(), "file": location.file}
 
 
-def _prepare_call(call: Call, module_call: ModuleCall, cargo: Cargo) -> CallStart:
+def _prepare_call(call: Noted, module_call: ModuleCall, cargo: Cargo) -> CallStart:
     callers = [scope.location for scope in scopes_of(call)[: module_call.callers]]
     payload = module_call.module, module_call.args, module_call.kwargs
     return {
@@ -151,6 +168,17 @@ def _prepare_call(call: Call, module_call: ModuleCall, cargo: Cargo) -> CallStar
         "location": _place(callers),
         "modes": cargo.modes,
         "pickle": pack(cargo, payload),
+    }
+
+
+def _prepare_kernel(call: KernelCall, cargo: Cargo) -> KernelStart:
+    launch = call.kernel.launch
+    assert launch
+    return {
+        "kind": "kernel",
+        "location": _place([scope.location for scope in scopes_of(call)]),
+        "modes": cargo.modes,
+        "pickle": pack(cargo, (launch.function, launch.grid, arguments_of(call))),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -11,6 +12,7 @@ import torch
 
 from saferepr import _torch
 from saferepr._device.interface import Device
+from saferepr._recorder.kernel import Kernel, KernelKind
 from saferepr._recorder.notes import Container, Held, Holder, Noter
 from saferepr._recorder.slots import VariableReader
 from saferepr._recorder.stack import NotedStack, StackNoter
@@ -49,16 +51,29 @@ class Modes(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    """A watched call, as notes."""
+class Noted:
+    """Any call that has marks, as notes."""
 
-    operator: Operator
     device: Device
-    args: list[object]
-    kwargs: dict[str, object]
     stack: NotedStack
     modes: Modes
     backward: bool
+
+
+@dataclass(slots=True, eq=False)
+class Call(Noted):
+    """A call of an operator that has a rule."""
+
+    operator: Operator
+    args: list[object]
+    kwargs: dict[str, object]
+
+
+@dataclass(slots=True, eq=False)
+class KernelCall(Noted):
+    kernel: Kernel
+    arguments: dict[str, object]
+    thread: int
 
 
 class CallNoter:
@@ -76,7 +91,19 @@ class CallNoter:
         kwargs = {name: self._note_argument(value, copies) for name, value in launch.kwargs.items()}
         stack = self._stacks.note(launch.caller, backward)
         modes = Modes(True, False, None) if backward and not launch.caller else _modes(launch)
-        return Call(launch.operator, launch.device, args, kwargs, stack, modes, backward)
+        return Call(launch.device, stack, modes, backward, launch.operator, args, kwargs)
+
+    def note_kernel(
+        self, kernel: Kernel, device: Device, arguments: dict[str, object], caller: FrameType | None
+    ) -> KernelCall:
+        backward = _torch.backward_task() >= 0
+        notes = {name: self._noter.note(value) for name, value in arguments.items()}
+        autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+        # Compiled code runs with gradients off, whatever its caller had.
+        grad = torch.is_grad_enabled() or kernel.kind is KernelKind.COMPILED
+        modes = Modes(grad, torch.is_inference_mode_enabled(), autocast)
+        stack = self._stacks.note(caller, backward)
+        return KernelCall(device, stack, modes, backward, kernel, notes, threading.get_ident())
 
     def _note_argument(self, value: object, copies: dict[int, Held]) -> object:
         if copies and type(value) is list:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from saferepr._device.interface import Lane, Witness
 from saferepr._places import Location
-from saferepr._recorder.call import Call, Launch
+from saferepr._recorder.call import Call, KernelCall, Launch
 
 # This is the recorder's name in messages about its own failures.
 WATCHING = "watching operators"
@@ -21,7 +21,7 @@ Guard = Callable[[Launch], Exception | None]
 class MarkedCall:
     """Its moments are counts of the device's allocations, or None where those cannot be had."""
 
-    call: Call
+    call: Call | KernelCall
     order: int
     lane: Lane
     stream: int

@@ -6,7 +6,6 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -15,12 +14,13 @@ import torch
 from saferepr import _torch
 from saferepr._contain import swallow
 from saferepr._device.devices import Devices
-from saferepr._device.interface import Lane
+from saferepr._device.interface import WITNESS_LIMIT, Span
 from saferepr._interrupts import ours
 from saferepr._places import Location
 from saferepr._recorder.call import Launch
 from saferepr._recorder.interface import WATCHING, Guard, MarkedCall
-from saferepr._recorder.ledger import Ledger
+from saferepr._recorder.ledger import Ledger, Progress
+from saferepr._recorder.views import View
 from saferepr._rules.table import Operator, operators
 from saferepr._state import session
 from saferepr._untraced import untraced
@@ -32,9 +32,7 @@ class PythonRecorder:
     def __init__(self) -> None:
         self.is_on = False
         self.guard: Guard | None = None
-        self.ledger = Ledger()
-        # On a GPU these operators call each other, and only a thread's outermost call counts.
-        self.threads_in_calls: set[int] = set()
+        self.ledger = session.part(Ledger)
 
     def start(self, guard: Guard | None) -> None:
         _torch.route_of(_torch.keys_of_the_cpu())  # If this fails, it must not be in a user's call.
@@ -50,14 +48,6 @@ class PythonRecorder:
 
     def marked_places(self) -> set[Location]:
         return self.ledger.marked_places()
-
-
-@dataclass(slots=True)
-class _Progress:
-    """It is filled in step by step, so that a call can be ended wherever it was interrupted."""
-
-    lane: Lane | None = None
-    marked: MarkedCall | None = None
 
 
 @functools.cache
@@ -85,22 +75,23 @@ def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., ob
             if (route := routes.get(bits := keys.raw_repr())) is None:
                 route = routes[bits] = untraced(_torch.route_of, keys)
             recorder, thread = session.part(PythonRecorder), threading.get_ident()
-            if route.is_cpu_only or not recorder.is_on or thread in recorder.threads_in_calls:
+            in_calls = recorder.ledger.threads_in_calls
+            if route.is_cpu_only or not recorder.is_on or thread in in_calls:
                 return kernel(route.keys_below, *args, **kwargs)
-            progress, caller = untraced(_Progress), sys._getframe().f_back
+            progress, caller = untraced(Progress), sys._getframe().f_back
             try:
-                recorder.threads_in_calls.add(thread)
+                in_calls.add(thread)
                 if refusal := untraced(_begin, recorder, progress, operator, args, kwargs, caller):
                     raise refusal
                 result = kernel(route.keys_below, *args, **kwargs)
-                untraced(_end, recorder, progress)
+                untraced(progress.end)
                 return result
             except BaseException:
                 refusal = None  # It would form a cycle with its traceback.
-                untraced(_end, recorder, progress)
+                untraced(progress.end)
                 raise
             finally:
-                recorder.threads_in_calls.discard(thread)
+                in_calls.discard(thread)
         except Exception as error:
             # PyCharm's "On raise" stops only in the innermost frame of a traceback.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -112,7 +103,7 @@ def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., ob
 
 def _begin(
     recorder: PythonRecorder,
-    progress: _Progress,
+    progress: Progress,
     operator: Operator,
     args: tuple[Any, ...],
     kwargs: dict[str, object],
@@ -125,22 +116,25 @@ def _begin(
             launch = Launch(operator, device, args, kwargs, caller)
             if (guard := recorder.guard) and (refusal := guard(launch)):
                 return refusal
-            if lane := recorder.ledger.lane_for(launch, recorder.threads_in_calls):
-                progress.lane = lane
-                progress.marked = recorder.ledger.open(launch, lane)
+            if device.error is not None or _has_only_masks(launch):
+                return None
+            if lane := device.lane((ledger := recorder.ledger).threads_in_calls):
+                progress.lane, call = lane, ledger.noter.note(launch)
+                # Backward repeats the checks of forward, so its operands are rarely worth a copy.
+                spans = [] if call.backward else _spans_to_witness(launch)
+                progress.marked = ledger.open(call, lane, spans)
     except ours(Exception) as error:
         swallow(error, WATCHING)
     return None
 
 
-def _end(recorder: PythonRecorder, progress: _Progress) -> None:
-    try:
-        try:
-            if marked := progress.marked:
-                recorder.ledger.close(marked)
-        finally:
-            progress.marked = None
-            if progress.lane:
-                progress.lane.leave()
-    except ours(Exception) as error:
-        swallow(error, WATCHING)
+def _has_only_masks(launch: Launch) -> bool:
+    """A mask cannot assert, and graph code is full of them."""
+    indices = launch.checked_operands()
+    return launch.operator.takes_masks and all(index.dtype is torch.bool for index in indices)
+
+
+def _spans_to_witness(launch: Launch) -> list[Span]:
+    views = [View.of_noted(operand) for operand in launch.checked_operands() if not operand.is_cpu]
+    spans = [Span(view.address, view.span) for view in views if view and view.address]
+    return [span for span in spans if 0 < span.size <= WITNESS_LIMIT]

@@ -121,6 +121,8 @@ class Attempt:
             run, roots = self._load_operator(self.start, tensors, bool(visit))
         elif self.start["kind"] == "call":
             run, roots = self._load_call(self._opener(tensors)(self.start["pickle"]), bool(visit))
+        elif self.start["kind"] == "kernel":
+            run, roots = self._load_kernel(self._opener(tensors)(self.start["pickle"]), bool(visit))
         else:
             unpickler = self._opener(tensors)(self.start["pickle"])
             run, roots = self._load_frame(unpickler, pauses, bool(visit))
@@ -189,6 +191,14 @@ class Attempt:
             return now["self"](*given, **{name: now[name] for name in kwargs})
 
         return frame_code.calling_at(self.start["location"], variables, call, pauses), variables
+
+    def _load_kernel(self, unpickler: TensorUnpickler, pauses: bool) -> _Loaded:
+        kernel, grid, arguments = unpickler.load()
+
+        def call(now: Mapping[str, Any]) -> object:
+            return kernel[tuple(grid)](**{name: now[name] for name in arguments})
+
+        return frame_code.calling_at(self.start["location"], arguments, call, pauses), arguments
 
     def _load_operator(self, start: OperatorStart, tensors: Tensors, pauses: bool) -> _Loaded:
         def decode(value: Encoded) -> object:

@@ -23,6 +23,7 @@ from saferepr._replay.isolation.confinement import Confinement
 from saferepr._replay.isolation.cpu_only import make_cuda_mean_cpu
 from saferepr._replay.project import Project
 from saferepr._replay.result import Result, unsupported
+from saferepr._replay.triton_bounds import interpret_kernels
 from saferepr._replay.verdict import may_be_the_fault, outcome_of, result_of, summary_of, title_of
 from saferepr._rewind import environment
 from saferepr._state import session
@@ -65,6 +66,7 @@ class Search:
         self.scratch = self._confinement.scratch
         environment.restore(file.manifest["environment"])
         make_cuda_mean_cpu()
+        interpret_kernels()
         torch.set_default_dtype(dtype_named(file.manifest.get("default_dtype", "float32")))
         session.part(Cells).learn_from(file.manifest["cells"].get)
         for name, source in file.manifest["sources"].items():
@@ -125,7 +127,7 @@ class Search:
             found = result_of(other)
             if found.outcome == "reproduced" and found.origin:
                 if found.origin.location or not result.origin:
-                    result.origin, result.nan_origin = found.origin, found.nan_origin
+                    result.origin = found.origin
                 if found.origin.location:
                     return
 

@@ -19,10 +19,12 @@ from saferepr._replay.attempt import Attempt
 from saferepr._replay.inspector import Finding
 from saferepr._replay.result import Origin, Outcome, Result
 from saferepr._replay.span import is_at
+from saferepr._replay.triton_bounds import KernelError, TooSlowError
 from saferepr._text import listed, one_line, size_text
 
 # Torch has no class or code for these errors, so their texts are all that tells them apart.
 _NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype")
+_KNOWN = ("bad-operand", "kernel-fault")
 
 
 def _lacks_a_kernel(error: BaseException) -> bool:
@@ -41,13 +43,24 @@ def _is_the_fault(finding: Finding, manifest: Manifest) -> bool:
         return False
     if diagnosis["kind"] == "unknown":
         return finding.in_span
-    # Of a compiled function, only the line that called it is known.
-    lines = finding.stack if manifest.get("in_graph") else [users_location(finding.stack)]
-    return (
-        finding.operator == diagnosis.get("operator")
-        and any(is_at(line, diagnosis["user"]) for line in lines)
-        and _same_value(finding.breach.value, diagnosis.get("value"))
-    )
+    is_on_the_way = any(is_at(line, diagnosis["user"]) for line in finding.stack)
+    if diagnosis["kind"] == "kernel-fault":
+        return is_on_the_way
+    if not _same_value(finding.breach.value, diagnosis.get("value")):
+        return False
+    if manifest.get("in_graph"):  # The compiler has other operators, and knows fewer lines.
+        return is_on_the_way
+    is_on_the_line = is_at(users_location(finding.stack), diagnosis["user"])
+    return is_on_the_line and finding.operator == diagnosis.get("operator")
+
+
+def _is_the_kernels_fault(error: BaseException, attempt: Attempt) -> bool:
+    diagnosis, inspector = attempt.file.manifest["diagnosis"], attempt.inspector
+    if not (isinstance(error, KernelError) and diagnosis and diagnosis["kind"] == "kernel-fault"):
+        return False
+    taints = inspector.stand_ins, inspector.unsure
+    is_in_doubt = any(taint.affect(tensor) for taint in taints for tensor in error.read)
+    return not is_in_doubt and any(is_at(line, diagnosis["user"]) for line in stack_of(attempt))
 
 
 def _rests_on_unsure_values(finding: Finding, manifest: Manifest) -> bool:
@@ -82,7 +95,10 @@ def outcome_of(attempt: Attempt) -> Outcome:
         return "reproduced" if is_fault else "other-error"
     if error is None:
         return "passed"
-    return "unsupported" if not attempt.loaded or _lacks_a_kernel(error) else "other-error"
+    if _is_the_kernels_fault(error, attempt):
+        return "reproduced"
+    is_beyond_it = not attempt.loaded or _lacks_a_kernel(error) or isinstance(error, TooSlowError)
+    return "unsupported" if is_beyond_it else "other-error"
 
 
 def title_of(start: Start) -> str:
@@ -129,6 +145,8 @@ def _why_it_passed(attempt: Attempt) -> list[str]:
     notes = [f"what differed: {'; '.join(found)}"] if (found := differences(attempt)) else []
     if kind == "device-mismatch":
         return ["a CPU run cannot show a device mismatch: every tensor is on the CPU"]
+    if kind == "kernel-fault":
+        return [*notes, "a race, or a kernel that has changed its own inputs, does not repeat here"]
     if kind == "unknown":
         return [
             "a CPU run cannot show a fault inside a custom kernel, nor one in an earlier iteration",
@@ -157,7 +175,7 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
         notes.append(
             "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
         )
-    if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) == "bad-operand":
+    if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) in _KNOWN:
         caveats = "; ".join(differences(attempt))
         doubt = f"the edit may fix this input, but {caveats}"
         return [*notes, doubt if caveats else "the edit fixes this input"]

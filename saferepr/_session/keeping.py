@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +14,7 @@ from saferepr._errors import SafereprError
 from saferepr._faultfile import state_folder
 from saferepr._interrupts import ours
 from saferepr._state import session
-from saferepr._text import listed, say, size_text
+from saferepr._text import command_line, listed, say, size_text
 
 SEE_DOCTOR = "failed in saferepr itself; `saferepr doctor` shows the error"
 
@@ -79,7 +76,7 @@ def _fault_file(target: targets.Target, diagnosis: Diagnosis) -> list[Row]:
     write_fault_file(path, target, diagnosis, budget)
     if not chosen:
         state_folder.prune()
-    return [Row("replay", f"saferepr replay {quoted_path(path)}")]
+    return [Row("replay", command_line(["saferepr", "replay", str(path)]))]
 
 
 def _checkpoint(path: Path, target: targets.Target, diagnosis: Diagnosis) -> list[Row]:
@@ -102,7 +99,3 @@ def _checkpoint(path: Path, target: targets.Target, diagnosis: Diagnosis) -> lis
 def _for_this_rank(path: Path) -> Path:
     rank = state_folder.rank()
     return path if rank is None else path.with_stem(f"{path.stem}-rank{rank}")
-
-
-def quoted_path(path: Path) -> str:
-    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))

@@ -14,6 +14,7 @@ from saferepr._device.interface import Health
 from saferepr._diagnose import finder
 from saferepr._diagnose.bad_operand import build_error
 from saferepr._evidence.progress import is_behind
+from saferepr._recorder import custom_operators, kernel_hooks
 from saferepr._recorder.active import recorder
 from saferepr._recorder.guard import guard_with
 from saferepr._recorder.interface import WATCHING
@@ -110,6 +111,8 @@ def _watch_cuda() -> None:
             return
         devices.start_watching(_after_tick)
         recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
+        kernel_hooks.start()
+        custom_operators.start()
     with contained(steps.STEPS):
         steps.start()
     with contained("the report"):

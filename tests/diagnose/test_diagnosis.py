@@ -33,6 +33,10 @@ KEYS = [
     "after",
     "before",
     "hint",
+    "variable",
+    "records",
+    "counters",
+    "kernel",
 ]
 
 

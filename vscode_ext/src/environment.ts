@@ -15,6 +15,7 @@ export interface Configuration {
   cwd?: string;
   justMyCode?: boolean;
   subProcess?: boolean;
+  pathMappings?: unknown;
 }
 
 /** Undefined leaves the choice to the program's own environment, and then to its platform. */

@@ -73,6 +73,9 @@ scenario("attaching brings saferepr in, and follows path mappings", (scene) =>
   }),
 );
 
+const hasChild = ({ server }: Scene) =>
+  server.messages().some((sent) => sent.command === "startDebugging");
+
 // Another host name makes it a program on another machine.
 const REMOTE = LISTENING.replace("import debugpy", "$&, socket; socket.gethostname = str");
 
@@ -81,7 +84,7 @@ scenario("on another machine, the replay is a child of the program", (scene) =>
     await editor.press(/index 1420/, "Replay on CPU");
     await editor.stoppedIn("forward", "train.py", CULPRIT);
     await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
-    assert.ok(scene.server.messages().some(({ event }) => event === "debugpyAttach"));
+    assert.ok(hasChild(scene));
     await editor.toolbar("Step Over").click();
     await editor.page.locator(".exception-widget", { hasText: "IndexError" }).waitFor();
     await editor.toolbar("Continue").click();
@@ -96,6 +99,6 @@ scenario("a child that turns out to have no debugger gives way to a second sessi
     await editor.press(/index 1420/, "Replay on CPU");
     await editor.stoppedIn("forward", "train.py", CULPRIT);
     await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
-    assert.ok(!scene.server.messages().some(({ event }) => event === "debugpyAttach"));
+    assert.ok(!hasChild(scene));
   });
 });
