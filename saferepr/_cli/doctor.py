@@ -14,12 +14,12 @@ import saferepr
 from saferepr._contain import Failures, logged_failures
 from saferepr._places import PACKAGE
 from saferepr._state import session
-from saferepr._text import one_line
+from saferepr._text import one_line, say
 
-_SECONDS = 180
+_SECONDS = 480
 _PACKAGES = ("torch", "debugpy", "pydevd-pycharm", "ipykernel", "pytest")
 _VARIABLES = (
-    *("SAFEREPR", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING"),
+    *("SAFEREPR", "SAFEREPR_RECORDER", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING"),
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
 )
 # For each check: what the user loses if it fails, and what to do.
@@ -84,9 +84,10 @@ def doctor(probe: bool) -> int:
         _row(package, _version(package))
     for name in filter(os.environ.__contains__, _VARIABLES):
         _row("environment", f"{name}={os.environ[name]}")
+    say("(The first time, building the native recorder takes about a minute.)")
     found, ending = _run_probe()
-    if "device" in found:
-        _row("device", found["device"][1])
+    for fact in filter(found.__contains__, ("device", "recorder")):
+        _row(fact, found[fact][1])
     print("Checks")
     passed = [_verdict("debuggers", *_debugger_hook())]
     for check in ("torch", "marks", "rescue", "replay"):

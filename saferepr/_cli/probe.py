@@ -12,6 +12,7 @@ import saferepr
 from saferepr._cli import sample
 from saferepr._device import driver, exports
 from saferepr._platform import may_export_memory
+from saferepr._recorder import active
 from saferepr._session import wiring
 
 # It takes a check's name, whether that passed (None if it was not tested), and the details.
@@ -25,6 +26,10 @@ def run_checks(answer: Answer) -> None:
     )
     for check in ("marks", "rescue") if obstacle else ():
         answer(check, None, f"watch and guard {obstacle}; only the safe display works here")
+    if not obstacle:
+        active.build_native(in_background=False)
+        reason = active.choose()
+        answer("recorder", True, f"Python, the slower one, since {reason}" if reason else "native")
     device, simulated = sample.watched_device()
     if simulated:
         answer("device", True, "none; a simulated one tests the replay")

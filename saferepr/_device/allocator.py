@@ -6,6 +6,7 @@ thread that holds the lock and wants the GIL, as one does in a memory pool that 
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import sys
@@ -32,12 +33,18 @@ class Counts:
     segment_changes: int
 
 
+class EarlierCounts(ctypes.Structure):
+    """Those from before the statistics were last reset, where the native recorder can read them."""
+
+    _fields_ = (("allocations", ctypes.c_int64), ("segment_changes", ctypes.c_int64))
+
+
 class Allocator:
     def __init__(self) -> None:
         self._has_custom_pool = False
         # No pool is made between the check for one and the question.
         self._lock = threading.RLock()
-        self._before_reset: dict[int, Counts] = defaultdict(lambda: Counts(0, 0))
+        self.before_reset: dict[int, EarlierCounts] = defaultdict(EarlierCounts)
 
     @functools.cached_property
     def is_torchs_own(self) -> bool:
@@ -71,7 +78,7 @@ class Allocator:
             self._has_custom_pool = True
 
     def _read_counts(self, index: int) -> Counts:
-        stats, earlier = _torch.memory_stats(index), self._before_reset[index]
+        stats, earlier = _torch.memory_stats(index), self.before_reset[index]
         return Counts(
             earlier.allocations + stats["allocation"]["all"]["allocated"],
             earlier.segment_changes + stats["num_device_alloc"] + stats["num_device_free"],
@@ -80,7 +87,11 @@ class Allocator:
     def carry_counts_over_reset(self, index: int) -> None:
         """The reset itself takes the lock with the GIL held, so this adds no danger."""
         if self.is_torchs_own:
-            self._before_reset[index] = self._read_counts(index)
+            counts, earlier = self._read_counts(index), self.before_reset[index]
+            earlier.allocations, earlier.segment_changes = (
+                counts.allocations,
+                counts.segment_changes,
+            )
 
 
 def _is_the_only_thread() -> bool:

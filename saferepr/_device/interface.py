@@ -37,7 +37,10 @@ class Lane(Protocol):
     """The marks of one thread on one stream. A call lies between an odd mark and the next."""
 
     stream: int
-    issued: int
+
+    @property
+    def issued(self) -> int:
+        """The last mark that has been queued."""
 
     def reached(self) -> int:
         """The last mark that the device has passed."""

@@ -11,7 +11,7 @@ from saferepr._device import driver
 from saferepr._device.interface import WITNESS_LIMIT, Span, Witness
 
 LANES = 4096
-_WITNESS_BLOCKS = 16
+WITNESS_BLOCKS = 16
 _WORD = 0xFFFFFFFF
 _DEVICE_MAPPED = 2
 
@@ -20,14 +20,14 @@ class Arena:
     """Host memory that the device writes to: blocks of witnesses, then a word for each lane."""
 
     def __init__(self, index: int) -> None:
-        words_at = _WITNESS_BLOCKS * WITNESS_LIMIT
+        words_at = WITNESS_BLOCKS * WITNESS_LIMIT
         self.memory = memoryview(mmap.mmap(-1, words_at + 4 * LANES))
         self.address = addressof(c_char.from_buffer(self.memory))
         self.words = self.memory[words_at:].cast("I")
         self.failure: str | None = None
         self._index, self._words_at, self._device_address = index, words_at, c_uint64()
         # For each block, this holds the mark that each lane must pass before it is free again.
-        self._claims: list[dict[CudaLane, int]] = [{} for _ in range(_WITNESS_BLOCKS)]
+        self._claims: list[dict[CudaLane, int]] = [{} for _ in range(WITNESS_BLOCKS)]
         self._block = self._used = 0
         # From Python 3.14 an interrupt can leave it held, which must not hang the same thread.
         self._lock = threading.RLock()
@@ -70,21 +70,27 @@ class Arena:
 
 class CudaLane:
     def __init__(self, index: int, stream: int, word: int, arena: Arena) -> None:
-        self.stream, self.issued, self._is_open = stream, 0, False
+        self.stream, self._is_open = stream, False
+        self.counter = c_uint64()  # It lies where the native recorder can count too.
         self._index, self._word, self._arena = index, word, arena
         self._target = arena.device_address_of(word)
         self._cuda, self._context = driver.cuda(), driver.context_of(index).value
         self._current_context, self._capturing = (c_uint64 * 1)(), (c_int * 1)()
 
+    @property
+    def issued(self) -> int:
+        return self.counter.value
+
     def reached(self) -> int:
-        return self.issued - ((self.issued - self._arena.words[self._word]) & _WORD)
+        word, issued = self._arena.words[self._word], self.counter.value
+        return issued - ((issued - word) & _WORD)
 
     def enter(self, operands: Sequence[Span]) -> list[Witness] | None:
         if self.stream:  # The default stream cannot be captured.
             status = self._call(self._cuda.cuStreamIsCapturing, self.stream, self._capturing)
             if not status and self._capturing[0]:
                 return None
-        self.issued, self._is_open = (self.issued + 1) | 1, True
+        self.counter.value, self._is_open = (self.issued + 1) | 1, True
         witnesses = [found for operand in operands if (found := self._witness(operand))]
         if (status := self._mark(self.issued)) and status not in driver.STICKY:
             self._arena.failure = f"the driver refused them with error {status}"
@@ -93,7 +99,7 @@ class CudaLane:
 
     def leave(self) -> None:
         if self._is_open:
-            self.issued += self.issued % 2
+            self.counter.value += self.issued % 2
             # A failure needs no handling: the mark never lands, which is what a fault looks like.
             self._mark(self.issued)
             self._is_open = False

@@ -27,8 +27,8 @@ _PLAIN_TYPES = (
     *(int, float, bool, complex, type(None), range, type(UNBOUND)),
     *(torch.dtype, torch.device, torch.Size, torch.layout),
 )
-_MOST_ITEMS_BY_DEPTH = (32, 12, 4, -1)
-_LONGEST_TEXT = 10_000
+MOST_ITEMS_BY_DEPTH = (32, 12, 4, -1)
+LONGEST_TEXT = 10_000
 _MOST_TYPES = 4096
 
 
@@ -62,7 +62,9 @@ class Held:
             return _torch.writes_to(self.value) != self.writes
 
 
-class _Kind(Enum):
+class Kind(Enum):
+    """`notes.h` has the same, in the same order."""
+
     PLAIN = auto()
     TEXT = auto()
     TENSOR = auto()
@@ -80,39 +82,39 @@ def is_plain_type(cls: type) -> bool:
     return cls in _PLAIN_TYPES or is_numpy_number
 
 
-def _kind_of(cls: type) -> _Kind:
+def kind_of(cls: type) -> Kind:
     if is_plain_type(cls):
-        return _Kind.PLAIN
+        return Kind.PLAIN
     if cls is str:
-        return _Kind.TEXT
+        return Kind.TEXT
     if issubclass(cls, torch.Tensor):
         # It is never referred to weakly, since torch.utils.swap_tensors refuses such a tensor.
-        return _Kind.OPAQUE if _torch.has_own_dispatch(cls) else _Kind.TENSOR
+        return Kind.OPAQUE if _torch.has_own_dispatch(cls) else Kind.TENSOR
     if issubclass(cls, (tuple, list)):
-        return _Kind.SEQUENCE if cls in (tuple, list) or hasattr(cls, "_fields") else _Kind.OPAQUE
+        return Kind.SEQUENCE if cls in (tuple, list) or hasattr(cls, "_fields") else Kind.OPAQUE
     if issubclass(cls, dict):
-        return _Kind.DICT
+        return Kind.DICT
     if cls is CellType:
-        return _Kind.CELL
+        return Kind.CELL
     if UserDict in cls.__mro__:
-        return _Kind.USER_DICT
-    return _Kind.REFERABLE if cls.__weakrefoffset__ else _Kind.OPAQUE
+        return Kind.USER_DICT
+    return Kind.REFERABLE if cls.__weakrefoffset__ else Kind.OPAQUE
 
 
 class Noter:
     """Use it with torch functions disabled. It runs none of the user's code."""
 
     def __init__(self) -> None:
-        self._notes_by_kind: dict[_Kind, Callable[[Any, int], object]] = {
-            _Kind.PLAIN: lambda value, depth: value,
-            _Kind.TEXT: self._text,
-            _Kind.TENSOR: self._tensor,
-            _Kind.SEQUENCE: self._sequence,
-            _Kind.DICT: self._dict,
-            _Kind.USER_DICT: self._user_dict,
-            _Kind.CELL: self._cell,
-            _Kind.REFERABLE: self._referable,
-            _Kind.OPAQUE: self._opaque,
+        self._notes_by_kind: dict[Kind, Callable[[Any, int], object]] = {
+            Kind.PLAIN: lambda value, depth: value,
+            Kind.TEXT: self._text,
+            Kind.TENSOR: self._tensor,
+            Kind.SEQUENCE: self._sequence,
+            Kind.DICT: self._dict,
+            Kind.USER_DICT: self._user_dict,
+            Kind.CELL: self._cell,
+            Kind.REFERABLE: self._referable,
+            Kind.OPAQUE: self._opaque,
         }
         # The types are in the values too, so that their ids are not reused.
         self._notes_by_type: dict[int, tuple[type, Callable[[Any, int], object]]] = {}
@@ -128,16 +130,16 @@ class Noter:
     def _learn(self, cls: type) -> tuple[type, Callable[[Any, int], object]]:
         if len(self._notes_by_type) > _MOST_TYPES:
             self._notes_by_type.clear()
-        return self._notes_by_type.setdefault(id(cls), (cls, self._notes_by_kind[_kind_of(cls)]))
+        return self._notes_by_type.setdefault(id(cls), (cls, self._notes_by_kind[kind_of(cls)]))
 
     def _text(self, text: str, depth: int) -> object:
-        return text if len(text) <= _LONGEST_TEXT else self._opaque(text, depth)
+        return text if len(text) <= LONGEST_TEXT else self._opaque(text, depth)
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> object:
         return View.of_noted(tensor) or UNKNOWN
 
     def _sequence(self, items: Sequence[object], depth: int) -> object:
-        if len(items) > _MOST_ITEMS_BY_DEPTH[depth]:
+        if len(items) > MOST_ITEMS_BY_DEPTH[depth]:
             return self._opaque(items, depth)
         return Container(type(items), None, self.note_all(items, depth + 1))
 
@@ -151,7 +153,7 @@ class Noter:
 
     def _mapping(self, mapping: object, items: object, depth: int) -> object:
         """This goes around the mapping's own methods, which are the user's code."""
-        if not isinstance(items, dict) or dict.__len__(items) > _MOST_ITEMS_BY_DEPTH[depth]:
+        if not isinstance(items, dict) or dict.__len__(items) > MOST_ITEMS_BY_DEPTH[depth]:
             return self._opaque(mapping, depth)
         pairs = list(dict.items(items))  # It is a copy, since another thread may change the dict.
         if any(self.note(key, depth + 1) is not key for key, _ in pairs):

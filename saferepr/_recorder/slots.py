@@ -2,7 +2,7 @@
 
 Before Python 3.13, `f_locals` leaves a dictionary on the frame that keeps deleted tensors alive,
 and clearing it can erase variables under a debugger. So there the frame's slots are read in place.
-This is the only code that reads the interpreter's memory.
+This and its twin in `stack.h` are the only code that reads the interpreter's memory.
 """
 
 from __future__ import annotations
@@ -60,6 +60,8 @@ def _layout_is_known() -> bool:
 
 _HAS_PROXY = sys.version_info >= (3, 13)
 _READS_SLOTS = not _HAS_PROXY and _layout_is_known()
+# The native recorder reads by this: the word that points at the slots, if any, and their first.
+LAYOUT = (None, _INLINE_SLOTS) if sys.version_info < (3, 11) else (_POINTER, _POINTED_SLOTS)
 _read_slots = _read_inline if sys.version_info < (3, 11) else _read_pointed
 
 
@@ -68,7 +70,7 @@ class VariableReader:
 
     def __init__(self, names: list[str], places: list[int] | None = None) -> None:
         """Without `places` it asks `f_locals`, which is harmless in a module's frame."""
-        self.names, self._places = names, places
+        self.names, self.places = names, places
 
     @classmethod
     def of_function(cls, code: CodeType, only: Collection[str] | None = None) -> VariableReader:
@@ -81,8 +83,8 @@ class VariableReader:
         return cls(names, places) if _READS_SLOTS else cls(names if _HAS_PROXY else [])
 
     def read(self, frame: FrameType) -> list[object]:
-        if self._places is not None:
-            return _read_slots(frame, self._places)
+        if self.places is not None:
+            return _read_slots(frame, self.places)
         if not self.names:
             return []
         variables = frame.f_locals

@@ -48,76 +48,81 @@ class NotedStack:
     in_checkpoint: bool = False
 
 
-class _Role(Enum):
+class Role(Enum):
+    """`stack.h` has the same, in the same order."""
+
     HIDDEN = auto()
     SHOWN = auto()
     MODULE_CALL = auto()
     CHECKPOINT = auto()
     LAUNCHER = auto()
+    WAITS_FOR_BACKWARD = auto()
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
+class Plan:
     """What to note of the frames that run one piece of code."""
 
     code: CodeType
-    role: _Role
+    role: Role
     variables: VariableReader
     module_globals: dict[str, object] | None
 
 
-def _plan_for(frame: FrameType) -> _Plan:
+def plan_for(frame: FrameType) -> Plan:
     code, namespace = frame.f_code, frame.f_globals
-    owner, role, variables = owner_of(code.co_filename), _Role.SHOWN, VariableReader([])
+    owner, role, variables = owner_of(code.co_filename), Role.SHOWN, VariableReader([])
     if code is _torch.MODULE_CALL:
-        role = _Role.MODULE_CALL
+        role = Role.MODULE_CALL
         variables = VariableReader.of_function(code, ("self", "args", "kwargs"))
     elif namespace.get("__name__") == "torch.utils.checkpoint":
-        role = _Role.CHECKPOINT
+        role = Role.CHECKPOINT
+    elif code.co_name == _torch.RUN_BACKWARD:
+        role = Role.WAITS_FOR_BACKWARD
     elif owner is Owner.LAUNCHER:
-        role = _Role.LAUNCHER
+        role = Role.LAUNCHER
     elif owner is Owner.LIBRARY:
         variables = VariableReader.of_function(code, STEP_NAMES)
     elif owner is not Owner.USER:
-        role = _Role.HIDDEN
+        role = Role.HIDDEN
     elif code.co_flags & inspect.CO_OPTIMIZED:
         variables = VariableReader.of_function(code)
     elif code.co_name == "<module>":
         data = [n for n in code.co_names if not issubclass(type(namespace.get(n)), _DEFINITIONS)]
         variables = VariableReader([name for name in data if not name.startswith("__")])
     module = sys.modules.get(namespace.get("__name__", ""))
-    return _Plan(code, role, variables, getattr(module, "__dict__", None))
+    return Plan(code, role, variables, getattr(module, "__dict__", None))
 
 
 class StackNoter:
     def __init__(self, noter: Noter, keeps_any_globals: bool = False) -> None:
         """Only a module's globals are kept by default: any others must be free to go."""
         self._noter, self._keeps_any_globals = noter, keeps_any_globals
-        self._plans: dict[int, _Plan] = {}  # They go by id, since hashing code is slow.
+        self._plans: dict[int, Plan] = {}  # They go by id, since hashing code is slow.
 
     def note(self, caller: FrameType | None, in_backward: bool) -> NotedStack:
         frames: list[NotedFrame] = []
         module_calls: list[tuple[FrameType, int]] = []
         in_checkpoint = False
         for frame in (caller, _waiting_for_backward() if in_backward else None):
-            while frame is not None and (plan := self._plan(frame)).role is not _Role.LAUNCHER:
-                if plan.role is _Role.SHOWN:
+            while frame is not None and (plan := self._plan(frame)).role is not Role.LAUNCHER:
+                if plan.role is Role.SHOWN:
                     frames.append(self._note_frame(frame, plan))
-                elif plan.role is _Role.MODULE_CALL and plan.variables.names:
+                elif plan.role is Role.MODULE_CALL and plan.variables.names:
                     module_calls.append((frame, len(frames)))
-                in_checkpoint |= plan.role is _Role.CHECKPOINT
+                in_checkpoint |= plan.role is Role.CHECKPOINT
                 frame = frame.f_back
         ends = module_calls[-1:] + module_calls[:-1][:1]
         return NotedStack(frames, [self._note_module_call(*end) for end in ends], in_checkpoint)
 
-    def _plan(self, frame: FrameType) -> _Plan:
+    def _plan(self, frame: FrameType) -> Plan:
         if (plan := self._plans.get(id(frame.f_code))) is None:
             if len(self._plans) > _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[id(frame.f_code)] = _plan_for(frame)
+            plan = self._plans[id(frame.f_code)] = plan_for(frame)
         return plan
 
-    def _note_frame(self, frame: FrameType, plan: _Plan) -> NotedFrame:
+    def _note_frame(self, frame: FrameType, plan: Plan) -> NotedFrame:
         is_kept = self._keeps_any_globals or frame.f_globals is plan.module_globals
         notes = self._noter.note_all(plan.variables.read(frame))
         namespace = frame.f_globals if is_kept else None

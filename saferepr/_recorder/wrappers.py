@@ -33,11 +33,11 @@ class PythonRecorder:
         self.is_on = False
         self.guard: Guard | None = None
         self.ledger = session.part(Ledger)
+        self.is_in_native_call: Callable[[], bool] = lambda: False
 
     def start(self, guard: Guard | None) -> None:
         _torch.route_of(_torch.keys_of_the_cpu())  # If this fails, it must not be in a user's call.
-        for overload, operator in operators().items():
-            _register(overload, operator)
+        wrapped_on_backend_select()
         self.guard, self.is_on = guard, True
 
     def stop(self) -> None:
@@ -56,14 +56,21 @@ def _library() -> torch.library.Library:
     return torch.library.Library("aten", "IMPL")
 
 
+def wrapped_on_backend_select() -> list[Operator]:
+    """The first call registers every wrapper."""
+    return [operator for overload, operator in operators().items() if _register(overload, operator)]
+
+
 @functools.cache
-def _register(overload: _torch.Overload, operator: Operator) -> None:
+def _register(overload: _torch.Overload, operator: Operator) -> bool:
     if operator.rule.name == "_assert_async":
         # CPU kernels raise their own errors through it, and C++ cannot catch one from Python.
         _torch.wrap_cuda_kernel(_library(), overload, functools.partial(_wrap, operator))
     elif not _torch.has_kernel(overload, "BackendSelect"):
         wrapper = _wrap(operator, _torch.redispatcher(overload))
         _library().impl(overload, wrapper, "BackendSelect", with_keyset=True)
+        return True
+    return False
 
 
 def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., object]:
@@ -76,7 +83,8 @@ def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., ob
                 route = routes[bits] = untraced(_torch.route_of, keys)
             recorder, thread = session.part(PythonRecorder), threading.get_ident()
             in_calls = recorder.ledger.threads_in_calls
-            if route.is_cpu_only or not recorder.is_on or thread in in_calls:
+            is_nested = thread in in_calls or recorder.is_in_native_call()
+            if route.is_cpu_only or not recorder.is_on or is_nested:
                 return kernel(route.keys_below, *args, **kwargs)
             progress, caller = untraced(Progress), sys._getframe().f_back
             try:

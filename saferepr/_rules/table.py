@@ -118,6 +118,8 @@ class Operator:
         checked = {check.argument for check in rule.checks}
         self.checked = [self.names.index(name) for name in tensors if name in checked]
         self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        types = " ".join(str(argument.real_type) for argument in arguments)
+        self.takes_enums = any(name in types for name in ("ScalarType", "Layout", "MemoryFormat"))
         self.takes_masks = rule.name in ("index", "index_put")
         self.has_autocast = rule.name in ("nll_loss", "scatter", "index_put", "multi_margin_loss")
 

@@ -15,7 +15,7 @@ from saferepr._diagnose import finder
 from saferepr._diagnose.bad_operand import build_error
 from saferepr._evidence.progress import is_behind
 from saferepr._recorder import custom_operators, kernel_hooks
-from saferepr._recorder.active import recorder
+from saferepr._recorder.active import build_native, choose, recorder
 from saferepr._recorder.guard import guard_with
 from saferepr._recorder.interface import WATCHING
 from saferepr._records import loaders
@@ -86,6 +86,8 @@ def _watch_when_cuda_starts() -> None:
         if torch.version.cuda:
             with contained(RECORDS):
                 loaders.start()
+    if session.settings.asked and not obstacle_to_watching():
+        build_native(in_background=True)
     if torch.cuda.is_initialized():
         _watch_cuda()
     elif session.settings.asked and (obstacle := obstacle_to_watching()):
@@ -109,7 +111,10 @@ def _watch_cuda() -> None:
         if obstacle := obstacle_to_watching():
             _name_once(obstacle)
             return
+        if session.settings.follows_forks:  # The whole job was asked to be watched.
+            build_native(in_background=True)
         devices.start_watching(_after_tick)
+        choose()
         recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
         kernel_hooks.start()
         custom_operators.start()
