@@ -30,6 +30,21 @@ def has_cuda():
     return forking.call(torch.cuda.is_available)
 
 
+def has_native_recorder():
+    from saferepr._recorder import active
+
+    active.build_native(in_background=False)
+    return active.choose() is None
+
+
+def pytest_sessionstart(session):
+    """The tests use the native recorder, unless it cannot be built or the other is asked for."""
+    if "SAFEREPR_RECORDER" not in os.environ:
+        is_native = has_cuda() and forking.call(has_native_recorder)
+        assert is_native or not os.environ.get("CI"), "`saferepr doctor` says why it is not built"
+        os.environ["SAFEREPR_RECORDER"] = "native" if is_native else "python"
+
+
 def pytest_addoption(parser):
     parser.addoption("--time-limit", type=int, default=600, help="seconds for each test")
 
@@ -41,6 +56,8 @@ def pytest_ignore_collect(collection_path):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("rig") and not ON_RIG:
         pytest.skip("needs the rig's switches: run through tests/cudarig/run, without a GPU")
+    if item.get_closest_marker("native") and os.environ["SAFEREPR_RECORDER"] != "native":
+        pytest.skip("needs the native recorder")
     stop = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("cuda") and not has_cuda():
         stop("needs a GPU, or the rig: run through tests/cudarig/run")
@@ -66,6 +83,11 @@ def clean_environment(monkeypatch, tmp_path):
 @pytest.fixture
 def programs(tmp_path):
     return Programs(tmp_path)
+
+
+@pytest.fixture(params=[pytest.param("native", marks=pytest.mark.native), "python"])
+def either_recorder(request, monkeypatch):
+    monkeypatch.setenv("SAFEREPR_RECORDER", request.param)
 
 
 @pytest.fixture(params=["marks at once", "marks late"])

@@ -1,5 +1,6 @@
 """Every program in cases/ gives the answer that its docstring expects."""
 
+import json
 import re
 import sys
 
@@ -39,6 +40,23 @@ def test_watch_names_the_culprit_and_the_replay_reproduces_it_from_user_code(pro
         assert replay["nan_origin"] == {"location": None, "input": "net[0].weight"}
     else:
         assert replay["nan_origin"] is None
+
+
+@pytest.mark.native
+@pytest.mark.rig
+@each_bad_operand
+def test_both_recorders_give_the_same_diagnosis_and_variables(programs, case):
+    def shown(recorder):
+        script = programs.write(
+            f"torch.manual_seed(0)\nimport runpy\nrunpy.run_path({str(case)!r})"
+        )
+        programs.run(script, SAFEREPR_RECORDER=recorder, CUDARIG_SURFACE_AFTER="1000")
+        saved = programs.saferepr("show", "--json", programs.fault_file).json
+        programs.fault_file.unlink()
+        at_culprit = [frame for frame in saved["frames"] if frame["when"] == "culprit"]
+        return re.sub(r"0x[0-9a-f]+", "", json.dumps([saved["diagnosis"], at_culprit], indent=1))
+
+    assert shown("native") == shown("python")
 
 
 @each_bad_operand

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder")]
 
 # It raises a real signal at the nth point at which Python would look for one inside saferepr.
 INTERRUPTER = """

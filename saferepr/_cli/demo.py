@@ -9,7 +9,10 @@ import traceback
 from pathlib import Path
 
 import saferepr
+from saferepr._colour import print_report
 from saferepr._errors import SafereprError
+
+_EXPRESSIONS = ("captions.max()", "(captions >= 1000).nonzero()")
 
 
 def _heading(text: str) -> None:
@@ -35,9 +38,8 @@ def _tell(folder: Path) -> int:
 
     device, simulated = sample.watched_device()
     if simulated:
-        print(f"There is no GPU here, so the device is simulated: {device} freezes at a fault and")
-        print("reports it late, as a GPU does.", end=" ")
-    print(f"A model runs on {device}, and one batch holds a bad token id.")
+        print(f"There is no GPU here, so {device} is simulated. It fails as a GPU does.")
+    print(f"A model runs on {device}, and one record of its data set holds a bad token id.")
     _heading("1. What torch alone says")
     error = sample.run_until_it_faults(folder, device)
     assert error.__traceback__
@@ -56,9 +58,14 @@ def _tell(folder: Path) -> int:
     _heading("2. The same variables with saferepr")
     for name, value in shown.items():
         print(f"  {name:<16} {saferepr.describe(value)}")
-    _heading("3. The report")
-    print(saferepr.diagnose(error))
-    _heading("4. The replay on the CPU")
-    print(replay := saferepr.replay(error).wait())
+    _heading("3. Dead tensors in expressions, as in a debugger's console")
+    with saferepr.rescued():
+        for expression in _EXPRESSIONS:
+            print(f"  >>> {expression}\n  {eval(expression, dict(variables))!r}")
+
+    _heading("4. The report")
+    print_report(saferepr.diagnose(error))
+    _heading("5. The replay on the CPU")
+    print_report(replay := saferepr.replay(error).wait())
     print("\nNext: `saferepr run your_script.py`, or just debug it in PyCharm or VS Code.")
     return int(replay.to_dict()["outcome"] != "reproduced")

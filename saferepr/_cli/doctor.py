@@ -14,7 +14,7 @@ import saferepr
 from saferepr._contain import Failures, logged_failures
 from saferepr._places import PACKAGE
 from saferepr._state import session
-from saferepr._text import one_line, say
+from saferepr._text import one_line, say, stderr_is_terminal
 
 _SECONDS = 480
 _PACKAGES = ("torch", "debugpy", "pydevd-pycharm", "ipykernel", "pytest")
@@ -84,7 +84,8 @@ def doctor(probe: bool) -> int:
         _row(package, _version(package))
     for name in filter(os.environ.__contains__, _VARIABLES):
         _row("environment", f"{name}={os.environ[name]}")
-    say("(The first time, building the native recorder takes about a minute.)")
+    if stderr_is_terminal():
+        say("  (The checks are running. The first time, they may take a minute.)")
     found, ending = _run_probe()
     for fact in filter(found.__contains__, ("device", "recorder")):
         _row(fact, found[fact][1])

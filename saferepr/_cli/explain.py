@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from saferepr._cli.log import explanation_of
+from saferepr._colour import print_report
 from saferepr._errors import SafereprError
 from saferepr._text import say
 
@@ -20,5 +21,5 @@ def explain(path: str | None) -> int:
                 text = explanation_of(log)
         except OSError as error:
             raise SafereprError(f"{path} cannot be read: {error.strerror}") from None
-    print(text, flush=True)
+    print_report(text)
     return 0

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from saferepr._cli import replay_process
+from saferepr._colour import print_report
 from saferepr._debugger import debugger
 from saferepr._errors import SafereprError
 from saferepr._faultfile.fault_file import FaultFile
@@ -23,5 +24,8 @@ def replay(path: str, as_json: bool, use_pdb: bool, into: Path | None) -> int:
     if into or use_pdb or debugger.is_attached():
         replay_process.run(file, into, use_pdb, as_json)
     done = Replay(Child(file.path, Path(tempfile.mkdtemp(prefix="saferepr-")))).wait()
-    print(json.dumps(done.to_dict(), indent=2) if as_json else done, flush=True)
+    if as_json:
+        print(json.dumps(done.to_dict(), indent=2), flush=True)
+    else:
+        print_report(done)
     return int(done.to_dict()["outcome"] != "reproduced")

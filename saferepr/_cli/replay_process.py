@@ -8,15 +8,16 @@ import pdb
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from saferepr._colour import print_report
 from saferepr._debugger import debugger
 from saferepr._faultfile.fault_file import FaultFile
 from saferepr._patches import Patches
 from saferepr._replay.child import RESULT
 from saferepr._replay.isolation.scratch import remove_folder
+from saferepr._replay.parent import Parent
 from saferepr._replay.result import Result, unsupported
 from saferepr._state import session
 from saferepr._text import say
@@ -35,11 +36,10 @@ class _ParentWatch(threading.Thread):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(daemon=True)
-        self._parent, self._folder = os.getppid(), folder
+        self._parent, self._folder = Parent(), folder
 
     def run(self) -> None:
-        while os.getppid() == self._parent:
-            time.sleep(0.2)
+        self._parent.wait_for_end()
         _leave(self._folder, 1)
 
 
@@ -81,7 +81,7 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
         if as_json:
             print(json.dumps(result.to_dict(), indent=2), flush=True)
         elif attached or not into:
-            print(result, flush=True)
+            print_report(result)
         if search and attempt and can_stop and (attached or use_pdb):
             _stop(search, attempt, use_pdb)
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,8 +11,9 @@ import torch
 from saferepr import _torch
 from saferepr._device import allocator, devices
 from saferepr._errors import SafereprError
-from saferepr._recorder.active import recorder
+from saferepr._records import loaders
 from saferepr._session import wiring
+from saferepr._state import session
 
 BAD_INDEX = 1420
 
@@ -19,6 +21,7 @@ _OLDEST_TO_SIMULATE = (2, 10)
 _PROGRAM = """\
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 
 class Captioner(nn.Module):
@@ -34,10 +37,11 @@ class Captioner(nn.Module):
 
 def train(device):
     torch.manual_seed(0)
-    data = torch.randint(0, 1000, (6, 11, 1))
-    data[3, 2, 0] = 1420  # an id from a larger vocabulary
+    dataset = torch.randint(0, 1000, (256, 3))
+    dataset[37, 2] = 1420  # an id from a larger vocabulary
+    loader = DataLoader(dataset, batch_size=4, shuffle=True)
     model = Captioner().to(device)
-    for step, batch in enumerate(data):
+    for step, batch in enumerate(loader):
         captions = batch.to(device)
         hidden = model(captions)
 """
@@ -59,7 +63,10 @@ def watched_device() -> tuple[torch.device, bool]:
         raise SafereprError(
             f"without a GPU this needs torch 2.10 or later, not {torch.__version__}"
         )
-    recorder().start(guard=None)
+    # It is not installed, since the demo first shows what torch does alone.
+    session.settings = replace(session.settings, mode=session.settings.mode or "watch")
+    loaders.start()
+    wiring.start_recorder()
     return device, simulated
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
 
+from saferepr._colour import coloured
 from saferepr._faultfile.fault_file import FaultFile
 from saferepr._faultfile.manifest import Manifest, SavedFrame
 from saferepr._places import short_path
@@ -23,7 +25,8 @@ def show(path: str, as_json: bool) -> int:
 
 
 def _text_of(manifest: Manifest) -> str:
-    lines = [manifest["report"] or "saferepr: nothing was wrong when this file was saved"]
+    report = printable(manifest["report"] or "saferepr: nothing was wrong when this file was saved")
+    lines = [""]
     at_culprit = [frame for frame in manifest["frames"] if frame["when"] == "culprit"]
     when_saved = [frame for frame in manifest["frames"] if frame["when"] != "culprit"]
     if at_culprit:
@@ -37,7 +40,7 @@ def _text_of(manifest: Manifest) -> str:
         lines += ["", _WHEN_SAVED]
     for frame in when_saved:
         lines += _frame_lines(frame, {}, manifest["cells"])
-    return printable("\n".join(lines))
+    return coloured(report, sys.stdout) + printable("\n".join(lines))
 
 
 def _function(frame: SavedFrame) -> tuple[str, str]:

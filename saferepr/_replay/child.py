@@ -15,6 +15,7 @@ from saferepr._diagnose.diagnosis import PrettyPrinter
 from saferepr._errors import SafereprError
 from saferepr._interrupts import ours
 from saferepr._places import PACKAGE
+from saferepr._replay.parent import PARENT
 from saferepr._replay.result import Delivery, Result, ResultDict, public_part, unsupported
 
 RESULT = "result.json"
@@ -33,7 +34,7 @@ class Child:
         self._process = subprocess.Popen(
             [sys.executable, main, "replay", str(fault_file.absolute()), "--into", str(folder)],
             # Otherwise debugpy would repeat a warning that the user has seen.
-            env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ},
+            env={"PYDEVD_DISABLE_FILE_VALIDATION": "1", **os.environ, PARENT: str(self._owner)},
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # What the replayed code prints is not the result.
         )

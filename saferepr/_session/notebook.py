@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from saferepr._colour import say_report
 from saferepr._contain import contained
 from saferepr._device import devices
 from saferepr._diagnose.diagnosis import Diagnosis, Row, facts_of, report_of
@@ -81,11 +82,13 @@ def _after_cell(result: Any) -> None:
             return
         if diagnosis := reporter.take(error, wait=0.2):
             if devices.dead():
-                say(report_of(diagnosis, *_AFTER_A_FAULT, *keep(diagnosis, error)))
+                say_report(report_of(diagnosis, *_AFTER_A_FAULT, *keep(diagnosis, error)))
             elif facts_of(diagnosis).kind == "bad-operand":
-                say(report_of(diagnosis, Row("replay", "import saferepr; saferepr.replay()")))
+                say_report(
+                    report_of(diagnosis, Row("replay", "import saferepr; saferepr.replay()"))
+                )
             else:
-                say(report_of(diagnosis))
+                say_report(report_of(diagnosis))
             _show_picture(diagnosis)
 
 

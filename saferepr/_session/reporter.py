@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from saferepr._colour import say_report
 from saferepr._contain import contained
 from saferepr._device import devices
 from saferepr._diagnose import finder
@@ -54,9 +55,10 @@ def report(
             with ignoring(Exception):  # It may be closed.
                 sys.stdout.flush()
             rank = state_folder.rank()
-            say("\n" + report_of(diagnosis, prefix="" if rank is None else f"[rank {rank}] "))
+            prefix = "" if rank is None else f"[rank {rank}] "
+            say_report("\n" + report_of(diagnosis, prefix=prefix))
             for row in keep(diagnosis, error, frame):
-                say(*row_lines([row]))
+                say_report(*row_lines([row]))
             reporter.report_lies_above = is_unprompted
         elif reporter.report_lies_above and targets.device_error(error):
             reporter.report_lies_above = False

@@ -115,7 +115,7 @@ def _watch_cuda() -> None:
             build_native(in_background=True)
         devices.start_watching(_after_tick)
         choose()
-        recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
+        start_recorder()
         kernel_hooks.start()
         custom_operators.start()
     with contained(steps.STEPS):
@@ -124,6 +124,10 @@ def _watch_cuda() -> None:
         worker_hooks.switch(True)  # A forked worker does not yet know that it is one at the fork.
     with contained("reporting an abort"):
         abort_hook.switch(True)
+
+
+def start_recorder() -> None:
+    recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
 
 
 def _after_tick() -> None:

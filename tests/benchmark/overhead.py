@@ -14,20 +14,16 @@ import time
 import torch
 from workloads import ON_RIG, PACKAGES, WORKLOADS
 
-MODES = ["stock", "watch", "plain marks", "guard", "launch blocking"]
+MODES = ["stock", "watch, native", "watch, Python", "guard", "launch blocking"]
 TURN_SECONDS = 0.05
 
 
 def serve(mode):
     """Each line of input is a workload and a number of steps; the answer is seconds for each."""
-    if mode in ("watch", "guard"):
+    if mode.startswith(("watch", "guard")):
         import saferepr
 
-        saferepr.install(mode)
-    elif mode == "plain marks":
-        from plain_marks import PlainMarks
-
-        serve.kept = PlainMarks()
+        saferepr.install(mode.partition(",")[0])
     built = step = None
     for line in sys.stdin:
         name, _, steps = line.strip().rpartition("\t")
@@ -47,6 +43,7 @@ def serve(mode):
 def start(mode):
     env = {
         "CUDA_LAUNCH_BLOCKING": str(int(mode == "launch blocking")),
+        "SAFEREPR_RECORDER": "python" if "Python" in mode else "native",
         "TRANSFORMERS_VERBOSITY": "error",
         "PYTHONWARNINGS": "ignore",
     }
@@ -83,6 +80,9 @@ def main():
     options = parser.parse_args()
     if options.serve:
         return serve(options.serve)
+    from saferepr._recorder.active import build_native
+
+    build_native(in_background=False)
     servers = [(mode, start(mode)) for mode in MODES * options.processes]
     print(f"| Work | {' | '.join(MODES)} |\n|{' --- |' * (1 + len(MODES))}")
     for name in WORKLOADS:

@@ -32,6 +32,22 @@ def gpt2(rows, tokens):
     return training(model, lambda: model(ids, labels=ids).loss)
 
 
+def compiled_gpt2():
+    """On the rig it is tiny, since Python executes each of its kernels."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    if ON_RIG:
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        type(benchmarker).benchmark_gpu = lambda self, call, *_, **__: (call(), 1.0)[1]
+    tiny = {"n_embd": 16, "n_head": 2, "vocab_size": 50, "n_layer": 1} if ON_RIG else {}
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config = GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **tiny, **no_dropout)
+    model = torch.compile(GPT2LMHeadModel(config).cuda())
+    ids = torch.randint(0, 50, (2, 8) if ON_RIG else (1, 64)).cuda()
+    return training(model, lambda: model(ids, labels=ids).loss)
+
+
 def resnet50():
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -65,8 +81,6 @@ class MessagePassing(nn.Module):
 
 
 class SumOfNeighbours(MessagePassing):
-    """The yardstick marks neither `index_add_` nor the backward of `x[source]`."""
-
     def forward(self, x, edge_index):
         source, target = edge_index
         return torch.zeros_like(x).index_add_(0, target, self.linear(x)[source]).relu()
@@ -97,6 +111,7 @@ WORKLOADS = {
     "GPT-2 training, 8 x 1024": lambda: gpt2(8, 1024),
     "ResNet-50 training, 64 images": resnet50,
     "GPT-2 training, 1 x 64": lambda: gpt2(1, 64),
+    "GPT-2 training, compiled": compiled_gpt2,
     "Llama decoding, 4 tokens": llama,
     "A small graph network, in PyG": lambda: graph_network(pyg_layer),
     "A small graph network, by hand": lambda: graph_network(MessagePassing),

@@ -59,7 +59,9 @@ def test_the_demo_tells_the_whole_story(programs, gpu):
         "Unable to get repr for <class 'torch.Tensor'>",
         "(device lost; value at the fault) = [",
         "(device lost; never computed)",
+        ">>> captions.max()\n  tensor(1420)",
         "saferepr: index 1420 is out of range for Captioner.embed",
+        "record    dataset[37]",
         "saferepr replay: reproduced",
     ]
     assert re.search(".*".join(map(re.escape, story)), done.out, re.DOTALL), done.out + done.err

@@ -17,7 +17,7 @@ from support.faults import (
 
 import saferepr
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder", "either_pace")]
 
 
 @pytest.fixture(autouse=True)

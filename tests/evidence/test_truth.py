@@ -13,7 +13,7 @@ from support.debuggers import debug, run_to_uncaught
 
 import saferepr
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder")]
 
 TENSOR = re.compile(r"Tensor\[\d\] int64 cuda:0 (?:\(device lost; value at the fault\) )?= ")
 DISCLAIMED = "(may have changed since)"

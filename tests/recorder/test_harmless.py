@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import saferepr
 from saferepr._device.marks import LANES
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder", "either_pace")]
 
 
 class Net(nn.Module):

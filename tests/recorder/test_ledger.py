@@ -10,7 +10,7 @@ from support.programs import marked, place
 
 import saferepr
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder", "either_pace")]
 
 OPAQUE = """
 storage = torch._C._construct_storage_from_data_pointer(4096, torch.device("cuda", 0), 64)

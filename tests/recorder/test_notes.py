@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_pace")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder", "either_pace")]
 
 SETUP = "table, ids = torch.ones(4).cuda(), torch.arange(9).cuda()\n"
 LOOPS = {

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder")]
 
 
 def test_a_child_forked_beside_a_busy_thread_ends(programs):

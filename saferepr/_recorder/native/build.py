@@ -22,14 +22,18 @@ _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _NAME = "saferepr_recorder"
 
-# The library gets its name only once it is whole. A status of 128 or more means that a signal ended
-# the compiler, which says nothing about the next try.
+# One rank builds, and the others give way or wait. The library gets its name only once it is whole.
+# A status of 128 or more means that a signal ended the compiler, and the next try may succeed.
 _SCRIPT = """
-rm -f failure.log
+exec 9>lock
+flock {options} 9 && [ ! -e recorder.so ] && [ ! -e failure.log ] || exit
 if "$@" -o partial.so >output.log 2>&1; then sync partial.so; mv partial.so recorder.so
 elif [ $? -lt 128 ]; then mv output.log failure.log
 fi
 """
+# The shell is orphaned at once, so that the program never has a child to wait for.
+_IN_BACKGROUND = f"({_SCRIPT.format(options='-n')}) &"
+_IN_FOREGROUND = _SCRIPT.format(options="")
 
 
 class UnavailableError(Exception):
@@ -59,41 +63,25 @@ class Build:
         return module
 
     def run(self, in_background: bool) -> None:
-        """In the background it gives way to a build that is running, or that has failed."""
-        import fcntl
-
-        if self._is_settled(in_background):
+        """Only in the foreground is a build that has failed tried again."""
+        if self._failure.exists() and not in_background:
+            self._library.unlink(missing_ok=True)
+            self._failure.unlink(missing_ok=True)
+        if self._failure.exists() or self._library.exists():
             return
-        command = [
-            *_compiler(),
-            *compiler_flags(),
-            str(_SOURCES / "recorder.cpp"),
-            *_linker_flags(),
-        ]
+        source = str(_SOURCES / "recorder.cpp")
+        command = [*_compiler(), *compiler_flags(), source, *_linker_flags()]
+        script = [_IN_BACKGROUND, "sh", "nice", "-n19"] if in_background else [_IN_FOREGROUND, "sh"]
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(self._folder / "lock", "w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (fcntl.LOCK_NB if in_background else 0))
-            except ours(BlockingIOError):
-                return
-            if self._is_settled(in_background):
-                return
-            # The shell inherits the lock. In the background it is orphaned at once, so that the
-            # program never has a child to wait for.
-            script = f"({_SCRIPT}) &" if in_background else _SCRIPT
-            subprocess.run(
-                ["/bin/sh", "-c", script, "sh", *["nice", "-n", "19"] * in_background, *command],
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[lock.fileno()],
-                start_new_session=in_background,
-                check=False,
-            )
-
-    def _is_settled(self, accepts_failure: bool) -> bool:
-        return accepts_failure if self._failure.exists() else self._library.exists()
+        subprocess.run(
+            ["/bin/sh", "-c", *script, *command],
+            cwd=self._folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=in_background,
+            check=False,
+        )
 
 
 def _fingerprint() -> str:
@@ -108,8 +96,9 @@ def _fingerprint() -> str:
 
 def _compiler() -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise UnavailableError(f"there is no C++ compiler called {compiler[0]}")
+    for program in (compiler[0], "flock", "nice"):
+        if not shutil.which(program):
+            raise UnavailableError(f"building it needs the program {program}, which is missing")
     for header in (Path(sysconfig.get_path("include"), "Python.h"), _TORCH / "include" / "ATen"):
         if not header.exists():
             raise UnavailableError(f"it needs headers that are missing: {header}")

@@ -141,17 +141,18 @@ class Ledger {
 
  private:
   // A device's queue holds about a thousand launches, so more pile up only if marks never land.
-  static constexpr size_t kMostWaiting = 4096, kMostPlaces = 20000, kUsualNotes = 32;
+  static constexpr size_t kMostWaiting = 4096, kMostPlaces = 20000, kFading = 64;
 
   std::shared_ptr<Call> note(const Launch& launch) {
     auto call = std::make_shared<Call>();
     call->op = &launch.op;
     call->arguments = launch.arguments.size();
     call->backward = torch::autograd::get_current_graph_task_id() >= 0;
-    call->notes.reserve(kUsualNotes);
+    call->notes.reserve(usual_notes_);
     for (const c10::IValue& argument : launch.arguments) note_argument(argument, call->notes);
     const py::handle caller = reinterpret_cast<PyObject*>(PyEval_GetFrame());
     call->stack = stacks_.note(caller, call->backward, call->notes);
+    usual_notes_ = std::max(call->notes.size(), usual_notes_ - (usual_notes_ / kFading));
     if (caller || !call->backward) {
       call->grad = c10::GradMode::is_enabled();
       call->inference = c10::InferenceMode::is_enabled();
@@ -216,6 +217,7 @@ class Ledger {
   Noter noter_;
   StackNoter stacks_;
   uint64_t& order_;
+  size_t usual_notes_ = 0;  // With room for this many, a call's notes rarely have to move.
   std::map<std::tuple<c10::DeviceIndex, c10::StreamId, unsigned long>, Page> pages_;
   std::map<c10::DeviceIndex, Arena> arenas_;
   std::map<std::pair<PyObject*, int>, py::object> places_;

@@ -6,7 +6,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <array>
-#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -22,7 +21,7 @@ enum class Kind : uint8_t {
   UserDict,
   Cell,
   Referable,
-  Opaque
+  Opaque,
 };
 
 struct TensorNote {
@@ -103,20 +102,20 @@ class Noter {
   }
 
  private:
-  static constexpr size_t kMostTypes = 4096;
+  static constexpr size_t kMostTypes = 1021;  // A prime spreads aligned addresses evenly.
 
   struct KnownType {
     py::object type;  // It is held, so that its address is not reused.
-    Kind kind;
+    Kind kind = Kind::Opaque;
   };
 
+  // Each type has one place in the table, and takes it from whichever was there.
   Kind kind_of(py::handle value) {
     const py::handle type = py::type::handle_of(value);
-    if (const auto known = kinds_.find(type.ptr()); known != kinds_.end())
-      return known->second.kind;
+    KnownType& known = kinds_[reinterpret_cast<uintptr_t>(type.ptr()) % kMostTypes];
+    if (known.type.is(type)) return known.kind;
     const auto kind = static_cast<Kind>(python_.attr("kind_of")(type).cast<int>());
-    if (kinds_.size() > kMostTypes) std::exchange(kinds_, {});
-    kinds_.insert({type.ptr(), {py::reinterpret_borrow<py::object>(type), kind}});
+    std::exchange(known, {py::reinterpret_borrow<py::object>(type), kind});
     return kind;
   }
 
@@ -179,7 +178,7 @@ class Noter {
   py::object python_, unknown_, unbound_;
   std::array<Py_ssize_t, 4> most_items_;
   Py_ssize_t longest_text_;
-  std::unordered_map<PyObject*, KnownType> kinds_;
+  std::array<KnownType, kMostTypes> kinds_;
 };
 
 }  // namespace saferepr

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <unordered_map>
 
 #include "notes.h"
 
@@ -154,10 +155,9 @@ class StackNoter {
   }
 
   static py::object look_up(py::handle variables, py::handle name) {
-    if (PyDict_CheckExact(variables.ptr())) {
-      return py::reinterpret_borrow<py::object>(PyDict_GetItem(variables.ptr(), name.ptr()));
-    }
-    py::object value = owned(PyObject_GetItem(variables.ptr(), name.ptr()));
+    py::object value = owned(PyDict_CheckExact(variables.ptr())
+                                 ? Py_XNewRef(PyDict_GetItemWithError(variables.ptr(), name.ptr()))
+                                 : PyObject_GetItem(variables.ptr(), name.ptr()));
     if (!value) PyErr_Clear();
     return value;
   }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import socket
 import stat
 import sys
 import tempfile
 import threading
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from saferepr._patches import Patches
@@ -21,7 +23,8 @@ _REFUSED = {
     **dict.fromkeys(
         ("os.forkpty", "os.posix_spawn", "os.spawn", "os.startfile"), "start a process"
     ),
-    **dict.fromkeys(("os.kill", "os.killpg"), "signal a process"),
+    "_winapi.CreateProcess": "start a process",
+    **dict.fromkeys(("os.kill", "os.killpg", "_winapi.TerminateProcess"), "signal a process"),
     **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto"), "use the network"),
     **dict.fromkeys(("socket.sendmsg", "socket.getaddrinfo"), "use the network"),
 }
@@ -29,8 +32,9 @@ _REFUSED = {
 _CHANGES = {
     **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.utime"), 1),
     **dict.fromkeys(("os.chmod", "os.chown", "os.setxattr", "os.removexattr", "os.chflags"), 1),
-    **dict.fromkeys(("os.rename", "os.link", "os.symlink"), 2),
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink", "_winapi.CreateJunction"), 2),
 }
+_SHARED_MEMORY = {"shm_open", "shm_unlink", "CreateFileMapping", "OpenFileMapping"}
 _MOST_DESCRIPTORS = 1024
 
 
@@ -51,10 +55,10 @@ class Confinement:
         if subprocesses := sys.modules.get("_posixsubprocess"):
             # The multiprocessing module goes around the audited functions.
             _patches.set(subprocesses, "fork_exec", lambda *args: self._refuse("start a process"))
-        after_import("_posixshmem", self._refuse_shared_memory)
+        after_import("_winapi" if os.name == "nt" else "_posixshmem", self._refuse_shared_memory)
 
     def _refuse_shared_memory(self, module: object) -> None:
-        for name in ("shm_open", "shm_unlink"):
+        for name in _SHARED_MEMORY.intersection(dir(module)):
             _patches.set(module, name, lambda *args, **kwargs: self._refuse("use shared memory"))
 
     def _refuse(self, action: str) -> None:
@@ -63,7 +67,7 @@ class Confinement:
         raise PermissionError(f"a replay may not {action}")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in _REFUSED and not untraced(_in_debuggers_thread):
+        if event in _REFUSED and not untraced(_is_exempt, sys._getframe().f_back):
             self._refuse(_REFUSED[event])
         # What was bound before the redirection, or goes around it, is stopped here.
         changed = args[: _CHANGES.get(event, 0)]
@@ -89,5 +93,8 @@ def _disconnect_inherited_files() -> None:
                     os.dup2(nowhere.fileno(), descriptor)
 
 
-def _in_debuggers_thread() -> bool:
+def _is_exempt(caller: FrameType | None) -> bool:
+    """A debugger is, and so is a pair of sockets, which Windows makes by connecting to itself."""
+    if caller and caller.f_code is socket.socketpair.__code__:
+        return True
     return bool(getattr(threading.current_thread(), "is_pydev_daemon_thread", False))

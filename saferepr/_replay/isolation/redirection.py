@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -121,6 +122,12 @@ def redirect_files(scratch: Scratch) -> None:
     for name in ("rename", "replace", "link"):
         _redirect(os, name, ("src", edit), ("dst", write))
     _redirect(os, "symlink", ("src", edit), ("dst", write))
+    if sys.platform == "win32":  # There these do not go through the functions above.
+        import _winapi
+
+        _redirect(_winapi, "CopyFile2", ("existing_file_name", read), ("new_file_name", write))
+        for name in ("exists", "lexists", "isfile", "isdir", "islink"):
+            _redirect(os.path, name, ("path", read))
     # These write from C++ or Rust.
     after_import("torch", redirect_torch)
     after_import("safetensors.torch", redirect_safetensors)

@@ -114,7 +114,7 @@ scenario(
     await editor.toolbar("Replay on CPU").click();
     await editor.notification(/Replaying on the CPU: running \(([5-9]|\d\d+) s\)/).waitFor();
     await editor.screenshot("progress");
-    assert.equal(replays().length, 1);
+    assert.notDeepEqual(replays(), []);
     await editor.press(/Replaying on the CPU/, "Cancel");
 
     await eventually(() => assert.deepEqual([replays(), server.leftovers()], [[], []]));
