@@ -31,7 +31,11 @@ def function_called(scopes: list[Scope], modules: list[ModuleCall]) -> str | Non
     if modules and modules[-1].callers == len(scopes):
         cls = type(modules[-1].module)
         return cls.__name__ if cls.__name__.endswith("Loss") else None
-    call = expression_at(scopes[-1].location) if scopes else None
+    return function_called_at(scopes[-1].location) if scopes else None
+
+
+def function_called_at(location: Location) -> str | None:
+    call = expression_at(location)
     function = call.func if isinstance(call, ast.Call) else None
     if isinstance(function, ast.Call):  # A loss that is made on the spot has been freed since.
         return name if (name := _name_of(function.func)).endswith("Loss") else None

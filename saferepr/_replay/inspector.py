@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from saferepr import _torch
 from saferepr._diagnose.target import of_frame
+from saferepr._diagnose.wording import function_called_at
 from saferepr._places import Location, users_location
 from saferepr._replay.provenance import NonFinite, Taint, key_of
 from saferepr._replay.result import Origin
@@ -151,7 +152,8 @@ class Inspector(TorchDispatchMode):
         if breach is None:
             return
         name, operand = operator.rule.name, breach.requirement.tensor
-        error: Exception = RuntimeError(breach.headline(name))
+        function = function_called_at(stack[-1]) if (stack := _stack()) else None
+        error: Exception = RuntimeError(breach.headline(function or name))
         doubts = self.stand_ins.affect(operand), self.unsure.affect(operand)
         blemish = self.non_finite.blemish_of(operand) if self.non_finite else None
         nan_origin = origin = blemish.origin if blemish else None
@@ -163,7 +165,7 @@ class Inspector(TorchDispatchMode):
             except (IndexError, RuntimeError) as refusal:
                 said = str(refusal).partition("\n")[0]
                 error = type(refusal)(f"{said} ({error})")
-        self.latest = Finding(name, breach, _stack(), error, *doubts, in_span, nan_origin, origin)
+        self.latest = Finding(name, breach, stack, error, *doubts, in_span, nan_origin, origin)
         self.finding = self.finding or self.latest
         raise error
 
