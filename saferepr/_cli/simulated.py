@@ -21,6 +21,7 @@ from saferepr._state import session
 NAME = "sim"
 _ASSERT = "device-side assert triggered"
 _VIEWS = ("view", "as_strided", "_reshape_alias", "unfold")
+_SET = "set_.source_Storage_storage_offset"
 _LEFTOVER = 0xCD
 
 
@@ -113,12 +114,12 @@ class SimulatedDevice:
             kernel: Any = torch.library.get_kernel(f"aten::{name}", "CPU")
             return lambda *args, **kwargs: kernel.call_boxed(cpu, *args, **kwargs)
 
-        self._set = cpu_kernel("set_.source_Storage_storage_offset")
+        self._set = cpu_kernel(_SET)
         self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         everything, aten = self._libraries
         everything.fallback(self._launch, "PrivateUse1")
         aten.impl("_copy_from", self._copy, "PrivateUse1")
-        for name in _VIEWS:
+        for name in (*_VIEWS, _SET):
             aten.impl(name, cpu_kernel(name), "PrivateUse1")
 
     def _wait(self) -> None:

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from types import FrameType
 
-import torch
-
+from saferepr._device import devices
 from saferepr._diagnose import finder, variables
 from saferepr._diagnose.diagnosis import Diagnosis, culprit_of, facts_of, headline_of, variable_of
 from saferepr._diagnose.target import of_frame, of_traceback
@@ -55,7 +54,7 @@ class _Entry(Node):
 
 
 def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitStack) -> None:
-    if not torch.cuda.is_initialized() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
+    if not devices.in_use() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
         return
     where = f" ({user.short})" if (user := facts_of(diagnosis).user) else ""
     children = functools.cache(functools.partial(_facts, diagnosis))

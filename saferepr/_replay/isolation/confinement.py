@@ -48,7 +48,8 @@ class Confinement:
         self.refused: list[str] = []
         sys.dont_write_bytecode = True
         tempfile.tempdir = self.scratch.root
-        _disconnect_inherited_files()
+        if os.name != "nt":  # There none is inherited, and an empty write to any file succeeds.
+            _disconnect_inherited_files()
         restrict_writes_to(self.scratch.root)
         redirect_files(self.scratch)
         sys.addaudithook(self._audit)
