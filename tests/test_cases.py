@@ -137,7 +137,7 @@ def test_an_opaque_fault_gets_a_span_and_no_line_is_blamed(programs):
     diagnosis = programs.diagnosis()
     assert (diagnosis["kind"], diagnosis["user"], diagnosis["stack"]) == ("unknown", None, [])
     assert (diagnosis["after"]["line"], diagnosis["before"]["line"]) == (23, 17)
-    assert "an illegal memory access" in report and "compute-sanitizer" in report
+    assert "an illegal memory access" in report and "CUDA_LAUNCH_BLOCKING=1 python" in report
     replay = programs.replay()
     assert replay["outcome"] == "passed"
     assert any("cannot show a fault inside a custom kernel" in note for note in replay["notes"])

@@ -3,7 +3,6 @@
 import pytest
 
 from saferepr._diagnose import finder
-from saferepr._recorder import ledger
 
 pytestmark = pytest.mark.cuda
 
@@ -22,15 +21,23 @@ def run(programs):
     return done.err
 
 
-@pytest.mark.parametrize("broken", ["_spans_to_witness", "MarkedCall"])
+@pytest.mark.parametrize("broken", ["wrappers._spans_to_witness", "ledger.MarkedCall"])
 def test_the_report_says_which_part_was_off_and_the_doctor_shows_it(programs, monkeypatch, broken):
     with monkeypatch.context() as patched:
-        patched.setattr(ledger, broken, None)
+        patched.setenv("SAFEREPR_RECORDER", "python")
+        patched.setattr(f"saferepr._recorder.{broken}", None)
         report = run(programs)
-    assert "the culprit is unknown" in report and "unwatched kernel" not in report
+    assert "the culprit is unknown" in report and "without marks" not in report
     assert "part of saferepr was off, since watching operators failed: TypeError" in report
     doctor = programs.saferepr("doctor").out
     assert doctor.count("watching operators: TypeError: 'NoneType' object is not callable") == 1
+
+
+@pytest.mark.native
+def test_the_native_recorder_outlives_a_failure_in_what_it_asks_of_python(programs, monkeypatch):
+    monkeypatch.setattr("saferepr._recorder.native.bridge.plan_for", None)
+    report = run(programs)
+    assert "index 5 is out of range" in report and "since watching operators failed" in report
 
 
 def test_a_diagnosis_that_fails_says_so(programs, monkeypatch):

@@ -15,12 +15,13 @@ from typing import Any
 import saferepr
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._places import PACKAGE, Owner, owner_of
 from saferepr._session import installation
 from saferepr._state import Attendants, session
 from saferepr._text import say
-from saferepr._untraced import after_import, untraced
+from saferepr._untraced import untraced
 
 _EVALUATORS = ("evaluate_expression", "console_exec")
 _HIDDEN_NAME = "<saferepr>"

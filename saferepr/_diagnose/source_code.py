@@ -49,12 +49,13 @@ def _statements_around(location: Location) -> list[ast.stmt]:
     return [node for node in nodes if isinstance(node, ast.stmt) and covers(node, location.line)]
 
 
+def _loops_around(location: Location) -> list[ast.stmt]:
+    return [node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))]
+
+
 def is_in_training_loop(location: Location) -> bool:
     """Whether a loop around it draws batches or steps an optimizer."""
-    loops = [
-        node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))
-    ]
-    return any(_TRAINING.search(ast.unparse(loop)) for loop in loops[:1])
+    return any(_TRAINING.search(ast.unparse(loop)) for loop in _loops_around(location)[:1])
 
 
 def loop_variables(location: Location) -> list[str]:
@@ -66,11 +67,11 @@ def loop_variables(location: Location) -> list[str]:
 
 def counted_in_loops(location: Location) -> list[str]:
     """The names that a loop around it raises by one."""
-    loops = [
-        node for node in _statements_around(location) if isinstance(node, (ast.For, ast.While))
-    ]
     steps = (
-        node for loop in loops[:1] for node in ast.walk(loop) if isinstance(node, ast.AugAssign)
+        node
+        for loop in _loops_around(location)[:1]
+        for node in ast.walk(loop)
+        if isinstance(node, ast.AugAssign)
     )
     return [
         name for step in steps if (name := ast.unparse(step).removesuffix(" += 1")).isidentifier()

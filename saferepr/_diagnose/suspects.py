@@ -21,7 +21,6 @@ Present = Mapping[CodeType, Mapping[str, object]]
 
 _MOST_IN_A_FRAME = 200
 _LARGEST = 1 << 24
-_CERTAIN = ("live", "rescued", "witnessed")
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _suspects(
         else:
             continue
         access = sources.confirmed(access, view)
-        is_certain = access.source in _CERTAIN or view.device.type == "cpu"
+        is_certain = access.source in sources.CERTAIN or view.device.type == "cpu"
         if view.elements and is_certain and access.read:
             found.append(Suspect(name, view, access, is_on_the_line))
     return found

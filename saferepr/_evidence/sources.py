@@ -18,6 +18,7 @@ from saferepr._recorder.views import Read, View
 Source = Literal["live", "rescued", "witnessed", "unsure", "uncomputed", "lost"]
 
 _WORST_FIRST: tuple[Source, ...] = ("uncomputed", "lost", "unsure", "witnessed", "rescued", "live")
+CERTAIN: tuple[Source, ...] = ("live", "rescued", "witnessed")
 _BUSY_SECONDS = 1.0
 WAY_OUT = "guard mode keeps the device alive"
 _NOTED = "_saferepr_noted"

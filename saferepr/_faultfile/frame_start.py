@@ -24,6 +24,7 @@ from saferepr._recorder.views import View
 from saferepr._rewind.environment import is_plain
 from saferepr._rewind.frame_code import instance_name
 from saferepr._rewind.outline import Outline, outline_of
+from saferepr._rewind.pauses import codes_in
 from saferepr._rewind.soundness import Flow, must_not_repeat
 
 _MOST_STEPS = 200
@@ -102,11 +103,9 @@ def _was_edited(code: types.CodeType, source: str) -> bool:
             return False
     except ours(OSError):
         return False
-    tree = parse(source)
-    compiled = [compile(tree, code.co_filename, "exec", dont_inherit=True)] if tree else []
-    for outer in compiled:
-        compiled += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
-    return code not in compiled
+    if (tree := parse(source)) is None:
+        return True
+    return code not in codes_in(compile(tree, code.co_filename, "exec", dont_inherit=True))
 
 
 def _anchor() -> None:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from saferepr._faultfile.reach import Reach
 from saferepr._faultfile.trimming import Allowance, Trimmer
+from saferepr._imports import after_import
 from saferepr._rewind.environment import MAIN, is_plain
 from saferepr._secrets import Secrets
-from saferepr._untraced import after_import
 
 
 def capture_options(reach: Reach, allowance: Allowance) -> bytes:

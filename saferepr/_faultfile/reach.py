@@ -17,6 +17,7 @@ from saferepr._diagnose.names import members
 from saferepr._interrupts import ignoring
 from saferepr._places import Owner, owner_of
 from saferepr._rewind.environment import MAIN, users_modules
+from saferepr._rewind.pauses import codes_in
 
 _MOST_OBJECTS = 50_000
 _MOST_MEMBERS = 1000
@@ -77,7 +78,7 @@ class Reach:
             self.add(part)
 
     def _follow_code(self, code: types.CodeType, namespace: dict[str, object]) -> None:
-        steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+        steps = [step for each in codes_in(code) for step in dis.get_instructions(each)]
         loaded = {step.argval for step in steps if step.opname in _LOADS_GLOBAL}
         attributes = {step.argval for step in steps if step.opname in _LOADS_ATTRIBUTE}
         texts = {
@@ -117,13 +118,6 @@ class Reach:
         for value in values:
             if type(value) is types.ModuleType and value.__name__ in self._modules:
                 self._names_by_module[value.__name__] |= set(vars(value))
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _parts_of(value: Any) -> Iterator[object]:

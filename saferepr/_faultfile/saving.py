@@ -164,7 +164,6 @@ def _write_region(archive: zipfile.ZipFile, index: int, memory: torch.Tensor) ->
     with archive.open(region_name(index), "w", force_zip64=True) as member:
         try:
             torch.save(memory, member)
-        except ours(
-            RuntimeError
-        ) as error:  # Torch's writer buries a full disk under an error of its own.
+        except ours(RuntimeError) as error:
+            # Torch's writer buries a full disk under an error of its own.
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None

@@ -17,12 +17,12 @@ from saferepr._device.devices import Devices
 from saferepr._device.interface import WITNESS_LIMIT, Device, Span
 from saferepr._graphs.lookups import lookups_in
 from saferepr._graphs.text import Graph
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._recorder.kernel import CompiledGraph, Kernel, KernelKind, TritonLaunch
 from saferepr._recorder.kernel_calls import Describe, KernelLaunch, with_marks
 from saferepr._recorder.views import View
 from saferepr._state import session
-from saferepr._untraced import after_import
 
 _MOST_WITNESSES = 8
 _CUDA_GRAPH = Kernel(KernelKind.CUDA_GRAPH, "CUDAGraph")

@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from types import CodeType, FrameType, FunctionType, ModuleType
 
 from saferepr import _torch
@@ -48,8 +48,8 @@ class NotedStack:
     in_checkpoint: bool = False
 
 
-class Role(Enum):
-    """`stack.h` has the same, in the same order."""
+class Role(IntEnum):
+    """`stack.h` has the same, in the same order. It reads them as integers, which runs no code."""
 
     HIDDEN = auto()
     SHOWN = auto()

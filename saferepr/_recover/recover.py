@@ -14,6 +14,7 @@ import torch
 
 from saferepr._diagnose.names import tensors_in
 from saferepr._errors import SafereprError
+from saferepr._evidence.sources import CERTAIN
 from saferepr._interrupts import ours
 from saferepr._recorder.views import plain_torch
 from saferepr._recover import copying
@@ -23,7 +24,6 @@ from saferepr._steps.journal import Journals
 from saferepr._steps.unrun import true_counts
 from saferepr._text import counted, listed, one_line
 
-_CERTAIN = ("live", "rescued", "witnessed")
 _CALLER = 5  # This many frames lie between a warning and the user's call.
 _STEPS_TAKEN_BACK = (
     "saferepr: `step` is as it was at the fault, but learning rates and schedulers may have run "
@@ -131,7 +131,7 @@ def _take_back_steps(copies: dict[Entry, torch.Tensor]) -> bool:
 def _refuse_uncertain(names: dict[Entry, str]) -> None:
     groups: dict[str, list[str]] = defaultdict(list)
     for entry, name in names.items():
-        if (source := entry.access.source) not in _CERTAIN:
+        if (source := entry.access.source) not in CERTAIN:
             groups[f"{source} ({entry.access.reason or 'allocated after the fault'})"].append(name)
     if groups:
         count = counted(sum(map(len, groups.values())), "tensor")

@@ -10,6 +10,8 @@ import torch
 from saferepr._recorder.views import Read, View
 from saferepr._render.numbers import number_text
 
+_UINT64 = getattr(torch, "uint64", None)
+
 
 @dataclass
 class Statistics:
@@ -59,6 +61,3 @@ class Statistics:
         if self.nans or self.infinities:
             facts += [f"NaNs {self.nans}", f"infinities {self.infinities}"]
         return ", ".join(facts)
-
-
-_UINT64 = getattr(torch, "uint64", None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -16,7 +16,7 @@ from saferepr import _torch
 from saferepr._diagnose.target import of_frame
 from saferepr._diagnose.wording import function_called_at
 from saferepr._places import Location, users_location
-from saferepr._replay.provenance import NonFinite, Taint, key_of
+from saferepr._replay.provenance import NonFinite, Taint, key_of, tensors_among
 from saferepr._replay.result import Origin
 from saferepr._replay.shadows import Shadows
 from saferepr._replay.span import Span
@@ -45,11 +45,6 @@ class Finding:
     in_span: bool
     nan_origin: Origin | None
     origin: Origin | None
-
-
-def _tensors(values: Iterable[object]) -> list[torch.Tensor]:
-    flat = [item for v in values for item in (v if isinstance(v, (list, tuple)) else (v,))]
-    return [value for value in flat if isinstance(value, torch.Tensor)]
 
 
 def _stack() -> list[Location]:
@@ -107,7 +102,7 @@ class Inspector(TorchDispatchMode):
             if operator:
                 self._check(operator, args, kwargs)
             given = [*args, *kwargs.values()]
-            inputs, written = _tensors(given), self._written(overload, args, kwargs)
+            inputs, written = tensors_among(given), self._written(overload, args, kwargs)
             inherited = self.non_finite.inherited(inputs) if self.non_finite else None
             self.used_random |= torch.Tag.nondeterministic_seeded in overload.tags and (
                 "attention" not in str(overload)
@@ -116,7 +111,7 @@ class Inspector(TorchDispatchMode):
             if self.shadows:
                 carried = self.shadows.carried(overload, _by_name(overload, args, kwargs))
             result = overload(*args, **kwargs)
-            outputs = _tensors([result]) + written
+            outputs = tensors_among([result]) + written
             for taint in (self.stand_ins, self.unsure):
                 taint.follow(overload, inputs, outputs)
             if self.non_finite:
@@ -134,7 +129,7 @@ class Inspector(TorchDispatchMode):
         if not schema.is_mutable:
             return []
         given = _by_name(overload, args, kwargs)
-        written = _tensors(
+        written = tensors_among(
             given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
         )
         if self.protected and not self.inputs.isdisjoint(map(key_of, written)):

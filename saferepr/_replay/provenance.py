@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,12 @@ from saferepr._torch import Overload
 # These rank how sure it is that a value is a mistake. Masks hold -inf on purpose.
 _MASK, _MINUS_INFINITY, _INFINITY, _NAN = range(1, 5)
 _FIND_IT = "to find the step that made it, rerun under torch.autograd.set_detect_anomaly(True)"
+
+
+def tensors_among(values: Iterable[object]) -> list[torch.Tensor]:
+    """An operator's argument or result may be a list of them."""
+    flat = [item for v in values for item in (v if isinstance(v, (list, tuple)) else (v,))]
+    return [value for value in flat if isinstance(value, torch.Tensor)]
 
 
 def key_of(tensor: torch.Tensor) -> int:

@@ -16,6 +16,7 @@ from saferepr import _torch
 from saferepr._interrupts import ignoring
 from saferepr._places import Location
 from saferepr._recorder.views import View
+from saferepr._replay.provenance import tensors_among
 from saferepr._replay.result import Origin
 
 _NOWHERE, _UNKNOWN = 0, 1
@@ -55,7 +56,9 @@ class Shadows:
         name = overload.overloadpacket.__name__.removesuffix("_")
         data = {key: value for key, value in given.items() if key in _DATA}
         shadows = [
-            shadow for t in _tensors(data) if (shadow := self._shadow_if_held(t)) is not None
+            shadow
+            for t in tensors_among(data.values())
+            if (shadow := self._shadow_if_held(t)) is not None
         ]
         if not shadows:
             return None
@@ -133,8 +136,3 @@ class Shadows:
         if origin not in self._origins:
             self._origins.append(origin)
         return self._origins.index(origin)
-
-
-def _tensors(data: Mapping[str, object]) -> list[torch.Tensor]:
-    flat = [item for v in data.values() for item in (v if isinstance(v, (list, tuple)) else (v,))]
-    return [value for value in flat if isinstance(value, torch.Tensor)]

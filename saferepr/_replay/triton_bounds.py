@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._recorder.views import View
 from saferepr._state import session
-from saferepr._untraced import after_import
 
 _SECONDS = 60.0
 _KEEP_A_POINTER = ("addptr", "splat", "broadcast", "expand_dims", "reshape", "trans", "bitcast")

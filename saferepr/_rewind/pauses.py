@@ -73,7 +73,7 @@ def pause_functions_in(file: str, places: list[Location], undo: ExitStack) -> No
     changed = copy.deepcopy(tree)
     add_pauses(changed.body, file, places)
     before, after = (
-        _codes_in(compile(module, file, "exec", dont_inherit=True)) for module in (tree, changed)
+        codes_in(compile(module, file, "exec", dont_inherit=True)) for module in (tree, changed)
     )
     # Equal code means that the source has not been edited since the function was made.
     replacements = {old: new for old, new in zip(before, after, strict=True) if old != new}
@@ -82,6 +82,7 @@ def pause_functions_in(file: str, places: list[Location], undo: ExitStack) -> No
         function.__code__ = replacements.get(function.__code__, function.__code__)
 
 
-def _codes_in(code: types.CodeType) -> list[types.CodeType]:
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    """`code`, and that of everything which it defines."""
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [code, *(each for constant in inner for each in _codes_in(constant))]
+    return [code, *(each for constant in inner for each in codes_in(constant))]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from saferepr._contain import contained
 from saferepr._errors import SafereprError
+from saferepr._imports import after_import
 from saferepr._platform import may_export_memory
 from saferepr._state import MODES, Settings, session
 from saferepr._text import one_line
-from saferepr._untraced import after_import, untraced
+from saferepr._untraced import untraced
 
 _WIRING = "saferepr._session.wiring"
 

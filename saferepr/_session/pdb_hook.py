@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from types import FrameType, ModuleType
 
 from saferepr._contain import contained
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._places import PACKAGE
 from saferepr._recover.on_cpu import on_cpu
 from saferepr._state import session
 from saferepr._text import say
-from saferepr._untraced import after_import, untraced
+from saferepr._untraced import untraced
 
 _StopHere = Callable[[bdb.Bdb, FrameType], bool]
 

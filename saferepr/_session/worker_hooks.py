@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from saferepr._diagnose.target import device_error, guard_error
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._session import exit_hooks
-from saferepr._untraced import after_import
 
 # A pool sends a task's error to the parent in one of these, and the parent may then kill it.
 _CARRIERS = {

@@ -19,7 +19,7 @@ struct Plan {
         module_globals(plan.attr("module_globals")),
         names(plan.attr("variables").attr("names")),
         places(plan.attr("variables").attr("places").cast<decltype(places)>()),
-        role(static_cast<Role>(plan.attr("role").attr("value").cast<int>())) {}
+        role(static_cast<Role>(plan.attr("role").cast<int>())) {}
 
   py::object code, module_globals;
   py::list names;

@@ -12,11 +12,12 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._replay.isolation.landlock import restrict_writes_to
 from saferepr._replay.isolation.redirection import WRITING, redirect_files
 from saferepr._replay.isolation.scratch import Scratch, is_device
-from saferepr._untraced import after_import, untraced
+from saferepr._untraced import untraced
 
 _REFUSED = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.fork"), "start a process"),

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from saferepr._imports import after_import
 from saferepr._patches import Patches
 from saferepr._replay.isolation.scratch import Scratch, exists
-from saferepr._untraced import after_import, untraced
+from saferepr._untraced import untraced
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
