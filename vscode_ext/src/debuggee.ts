@@ -13,7 +13,7 @@ interface Message {
   event?: string;
   command?: string;
   arguments?: { restart?: boolean };
-  body?: { threadId?: number; category?: string; output?: string };
+  body?: { threadId?: number; category?: string; output?: string; exitCode?: number };
 }
 
 const RESUMING = ["continue", "next", "stepIn", "stepOut", "goto"];
@@ -38,6 +38,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   hasEnded = false;
   willRestart = false;
   lastError = "";
+  exitCode: number | undefined;
 
   constructor(readonly session: vscode.DebugSession) {
     this.configuration = session.configuration;
@@ -69,6 +70,8 @@ export class Debuggee implements vscode.DebugAdapterTracker {
       this.stoppedThread = body?.threadId;
       this.stops++;
       stopped.fire(this);
+    } else if (event === "exited") {
+      this.exitCode = body?.exitCode;
     } else if (event === "output" && body?.category === "stderr") {
       this.lastError = (this.lastError + (body.output ?? "")).slice(-2000);
     }

@@ -93,6 +93,14 @@ async function resultOf(replay: Debuggee, into: string): Promise<Result | undefi
   const hadEnded = replay.hasEnded;
   const text = await readFile(path.join(into, "result.json"), "utf8").catch(() => undefined);
   if (text) return JSON.parse(text) as Result;
-  if (hadEnded) throw new Error(lastLineOf(replay.lastError) || "the replay ended unfinished");
-  return undefined;
+  return hadEnded ? unfinished(replay) : undefined;
+}
+
+function unfinished({ exitCode, lastError }: Debuggee): Result {
+  const status = exitCode === undefined ? "unfinished" : `with status ${exitCode}`;
+  const notes = [`the replay's process ended ${status}`];
+  // The last message may be a mere warning, so it is not given as the reason.
+  if (lastError.trim()) notes.push(`its last message was: ${lastLineOf(lastError)}`);
+  const text = ["saferepr replay: unsupported", ...notes].join("\n");
+  return { outcome: "unsupported", error: null, notes, stops: false, attached: false, text };
 }
