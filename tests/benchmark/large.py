@@ -41,9 +41,9 @@ if __name__ == "__main__":
         activations[torch.tensor([SIDE]).cuda()].sum().item()
     diagnosis = saferepr.diagnose()
     print("| After a fault | Time | More host memory |\n| --- | --- | --- |")
-    row("Opening the picture of 100 million elements", lambda: open_picture(activations))
     with tempfile.TemporaryDirectory() as folder:
         arguments = Path(folder, "crash.pt"), Target([]), diagnosis, lambda done, total: None
         row("Writing a checkpoint of 4 GiB", lambda: write_checkpoint(*arguments))
         assert Path(folder, "crash.pt").stat().st_size > 4 << 30
+    row("Opening the picture of 100 million elements", lambda: open_picture(activations))
     saferepr.uninstall()
