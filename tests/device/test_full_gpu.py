@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.rig
 
@@ -47,13 +48,13 @@ def test_expandable_segments_make_room_but_keep_the_culprits_variables(programs)
     assert "= [5, 5, 5" in programs.saferepr("show", Path("run.fault")).out
 
 
-@pytest.mark.parametrize(
-    ("env", "said"),
-    [
-        ({"CUDARIG_FABRIC": "1"}, VALUES),
-        ({"TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"}, "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1"),
-    ],
-)
-def test_a_segment_without_a_file_descriptor(programs, env, said):
+def test_a_segment_without_a_file_descriptor_is_read_by_its_fabric_handle(programs):
     script = programs.write(FULL)
-    assert said in programs.python(script, "", 0, **EXPANDABLE, **env).out
+    assert VALUES in programs.python(script, "", 0, **EXPANDABLE, CUDARIG_FABRIC="1").out
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch lacks the variable")
+def test_a_segment_without_any_handle_names_the_setting_that_gives_it_one(programs):
+    env = {**EXPANDABLE, "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"}
+    line = programs.python(programs.write(FULL), "", 0, **env).out
+    assert "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1" in line
