@@ -34,7 +34,7 @@ def train():
         ids = torch.arange(64 * 256).view(64, 256) % V
         ids[41, 97] = 1420 if step else 5
         ids, labels = ids.cuda(), (torch.arange(64) % 2).cuda()
-        loss = loss_of(model, {"input_ids": ids, "labels": labels})
+        loss = loss_of(model, {"input_ids": ids, "labels": labels})  # FORWARD
         loss.backward()
         print(loss.item())
 
@@ -72,7 +72,9 @@ def test_one_bad_token_in_a_batch_of_a_tiny_bert(programs, debugger):
         variables = session.locals(frame)
         assert {e: session.evaluate(frame, e).value for e in WATCHES} == WATCHES
         assert "tensor(1420)" in in_console(session, frame, "ids.max()")
-        assert "never computed" in session.evaluate(frame, "loss.item()").value
+        # If the error surfaces within the forward pass, `loss` is still the last step's.
+        if frame.line != line_marked(script, "FORWARD"):
+            assert "never computed" in session.evaluate(frame, "loss.item()").value
         assert ".clone()" in in_console(session, frame, "ids[0, 0] = 1")
         assert re.search(r"\[ *0, +1, +2, .*\],\n \[256,", in_console(session, frame, "ids"))
         assert session.evaluate(frame, "labels", "clipboard").value.count("1") >= 32

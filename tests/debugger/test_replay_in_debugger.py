@@ -114,7 +114,8 @@ main(rows=4)
 def test_the_replay_stops_in_the_iteration_that_faults_and_goes_on_once_mended(programs, debugger):
     script = programs.write(LOOP)
     with debug(debugger, script) as session:
-        child = start_replay(session, run_to_uncaught(session, script)[1])
+        stack = session.stack(run_to_uncaught(session, script)[0])
+        child = start_replay(session, next(frame for frame in stack if frame.name == "main"))
         child.run()
         stop, frame = wait_in(child, script)
         assert (frame.line, child.locals(frame)["place"].value) == (line_marked(script), "2")

@@ -24,12 +24,12 @@ bad = gpu(1, 1419 * (kind == "INDEX"), 3), gpu(0, 12 * (kind == "LABEL"), 2)
 batches = [bad if step == 3 else (gpu(1, 2, 3), gpu(0, 1, 2)) for step in range(6)]
 try:
     for step, batch in enumerate(batches):
-        loss = compiled(*batch)
+        loss, loss_step = compiled(*batch), step
         loss.backward()
         net.zero_grad()
     loss.item()
 finally:
-    print(saferepr.recover(net).head.weight.tolist() == weights, saferepr.source(loss))
+    print(saferepr.recover(net).head.weight.tolist() == weights, loss_step, saferepr.source(loss))
 """
 
 
@@ -50,7 +50,10 @@ def test_a_bad_index_or_label_has_its_line_and_value(programs, kind, options, va
     assert place(found["user"]) == marked(script, kind) and f"saferepr: {headline}" in done.err
     assert (found["counters"], found["kernel"]) == ({"step": 3}, "forward")
     assert found["variable"] == ({"name": "labels", "position": [1]} if kind == "LABEL" else None)
-    assert done.out.split() in (["True", "uncomputed"], ["True", "unsure"])
+    has_weights, loss_step, source = done.out.split()
+    assert has_weights == "True"
+    # If the error surfaces within the bad step's call, `loss` is still the step before's.
+    assert source in (["rescued"] if loss_step == "2" else ["uncomputed", "unsure"])
     replay = programs.replay()
     assert (replay["outcome"], replay["start"]) == ("reproduced", "frame"), replay
 

@@ -46,6 +46,11 @@ def classify(scores, labels):
     return F.cross_entropy(scores.cuda(non_blocking=True), labels.cuda(non_blocking=True))
 
 
+def classify_pinned(scores, labels):
+    """The copies block, since torch aborts if it frees a batch in flight on a dead device."""
+    return classify(scores.cuda(), labels.cuda())
+
+
 def embed(ids):
     return F.embedding(ids.cuda(), torch.ones(10, 2).cuda())
 
@@ -61,7 +66,8 @@ def diagnosis_after(loader, use):
 LOADERS = {
     "plain": (lambda: DataLoader(labelled(), 8), classify),
     "shuffled": (lambda: DataLoader(labelled(), 8, shuffle=True), classify),
-    "workers": (lambda: DataLoader(labelled(), 4, True, num_workers=2, pin_memory=True), classify),
+    "workers": (lambda: DataLoader(labelled(), 4, True, num_workers=2), classify),
+    "pinned": (lambda: DataLoader(labelled(), 4, num_workers=2, pin_memory=True), classify_pinned),
     "out of order": (lambda: DataLoader(labelled(), 4, num_workers=2, in_order=False), classify),
     "subsets": (
         lambda: DataLoader(Subset(Subset(labelled(), range(20, 60)), [3, 17, 9]), 2),

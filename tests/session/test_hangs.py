@@ -12,9 +12,12 @@ def test_a_child_forked_beside_a_busy_thread_ends(programs):
     script = programs.write("""
         import os, signal, threading
         x, stop = torch.tensor([0]).cuda(), threading.Event()
+        def step():
+            [x + 1 for _ in range(20)], x[x], repr(x)
         def work():
             while not stop.is_set():
-                [x + 1 for _ in range(20)], x[x], repr(x)
+                step()
+        step()  # A fork in the midst of torch's one-time set-up hangs without saferepr too.
         (thread := threading.Thread(target=work)).start()
         signal.alarm(50)
         for _ in range(150):
