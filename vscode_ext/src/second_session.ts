@@ -93,7 +93,14 @@ async function resultOf(replay: Debuggee, into: string): Promise<Result | undefi
   const hadEnded = replay.hasEnded;
   const text = await readFile(path.join(into, "result.json"), "utf8").catch(() => undefined);
   if (text) return JSON.parse(text) as Result;
-  return hadEnded ? unfinished(replay) : undefined;
+  if (!hadEnded) return undefined;
+  if (hasRefusedFile(replay)) throw new Error(replay.lastError);
+  return unfinished(replay);
+}
+
+/** The replayed code can exit with 2 as well, but then the last line is not saferepr's. */
+function hasRefusedFile({ exitCode, lastError }: Debuggee): boolean {
+  return exitCode === 2 && /(^|\n)saferepr: .*$/.test(lastError.trim());
 }
 
 function unfinished({ exitCode, lastError }: Debuggee): Result {
