@@ -7,6 +7,7 @@ from support.debuggers import (
     ALL,
     debug,
     expression_of,
+    frame_named,
     in_console,
     run_to_line,
     run_to_uncaught,
@@ -68,7 +69,7 @@ def test_one_bad_token_in_a_batch_of_a_tiny_bert(programs, debugger):
     options = {"justMyCode": False} if debugger == "debugpy" else {}
     with debug(debugger, script, **options) as session:
         stop, _ = run_to_uncaught(session, script)
-        frame = next(frame for frame in session.stack(stop) if frame.name == "train")
+        frame = frame_named(session, stop, "train")
         variables = session.locals(frame)
         assert {e: session.evaluate(frame, e).value for e in WATCHES} == WATCHES
         assert "tensor(1420)" in in_console(session, frame, "ids.max()")

@@ -4,6 +4,7 @@ from support.debuggers import (
     ALL,
     BOTH,
     debug,
+    frame_named,
     in_console,
     run_to_line,
     run_to_uncaught,
@@ -20,7 +21,7 @@ def test_the_child_stops_on_the_culprit_with_cpu_tensors_while_the_original_wait
     script = CASES / "small_embedding.py"
     with debug(debugger, script) as session:
         stop, _ = run_to_uncaught(session, script)
-        frame = next(frame for frame in session.stack(stop) if frame.name == "train")
+        frame = frame_named(session, stop, "train")
         child = start_replay(session, frame)
         child.run()
         stop = child.wait_for_stop()
@@ -114,8 +115,8 @@ main(rows=4)
 def test_the_replay_stops_in_the_iteration_that_faults_and_goes_on_once_mended(programs, debugger):
     script = programs.write(LOOP)
     with debug(debugger, script) as session:
-        stack = session.stack(run_to_uncaught(session, script)[0])
-        child = start_replay(session, next(frame for frame in stack if frame.name == "main"))
+        stop, _ = run_to_uncaught(session, script)
+        child = start_replay(session, frame_named(session, stop, "main"))
         child.run()
         stop, frame = wait_in(child, script)
         assert (frame.line, child.locals(frame)["place"].value) == (line_marked(script), "2")

@@ -52,6 +52,10 @@ def run_to_line(session, script, line):
     return wait_in(session, script)
 
 
+def frame_named(session, stop, name):
+    return next(frame for frame in session.stack(stop) if frame.name == name)
+
+
 def wait_in(session, script):
     stop = session.wait_for_stop()
     return stop, next(frame for frame in session.stack(stop) if frame.file == str(script))
