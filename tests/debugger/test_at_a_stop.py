@@ -74,8 +74,11 @@ def test_one_bad_token_in_a_batch_of_a_tiny_bert(programs, debugger):
         assert {e: session.evaluate(frame, e).value for e in WATCHES} == WATCHES
         assert "tensor(1420)" in in_console(session, frame, "ids.max()")
         # If the error surfaces within the forward pass, `loss` is still the last step's.
-        if frame.line != line_marked(script, "FORWARD"):
-            assert "never computed" in session.evaluate(frame, "loss.item()").value
+        loss = session.evaluate(frame, "loss.item()").value
+        if frame.line == line_marked(script, "FORWARD"):
+            assert float(loss) == pytest.approx(0.69, abs=0.05)
+        else:
+            assert "never computed" in loss
         assert ".clone()" in in_console(session, frame, "ids[0, 0] = 1")
         assert re.search(r"\[ *0, +1, +2, .*\],\n \[256,", in_console(session, frame, "ids"))
         assert session.evaluate(frame, "labels", "clipboard").value.count("1") >= 32

@@ -67,7 +67,10 @@ LOADERS = {
     "plain": (lambda: DataLoader(labelled(), 8), classify),
     "shuffled": (lambda: DataLoader(labelled(), 8, shuffle=True), classify),
     "workers": (lambda: DataLoader(labelled(), 4, True, num_workers=2), classify),
-    "pinned": (lambda: DataLoader(labelled(), 4, num_workers=2, pin_memory=True), classify_pinned),
+    "pinned": (
+        lambda: DataLoader(labelled(), 4, True, num_workers=2, pin_memory=True),
+        classify_pinned,
+    ),
     "out of order": (lambda: DataLoader(labelled(), 4, num_workers=2, in_order=False), classify),
     "subsets": (
         lambda: DataLoader(Subset(Subset(labelled(), range(20, 60)), [3, 17, 9]), 2),
