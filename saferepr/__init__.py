@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from saferepr._errors import BadOperandError, SafereprError
+from saferepr._base.errors import BadOperandError, SafereprError
 
 TYPE_CHECKING = False  # Importing typing would double the cost of this import.
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     import torch
 
-    from saferepr._diagnose.diagnosis import Diagnosis
-    from saferepr._replay.child import Replay
+    from saferepr._inspect.diagnosis.diagnosis import Diagnosis
+    from saferepr._replay.run.child import Replay
 
     _Target = FrameType | TracebackType | BaseException | None
 del TYPE_CHECKING
@@ -54,30 +54,30 @@ def install(
     With `checkpoint`, a fault also writes the models and optimizers to that path.
     `None` leaves a setting as it is: at first `watch`, 2 GiB, and on except under a debugger.
     """
-    from saferepr._session import installation
+    from saferepr._hosts.session import installation
 
     return installation.install(mode, budget, save, checkpoint=checkpoint)
 
 
 def uninstall() -> None:
     """Turn saferepr off. Safe while other threads run."""
-    from saferepr._session import installation
+    from saferepr._hosts.session import installation
 
     installation.uninstall()
 
 
 def describe(obj: object) -> str:
     """One line for any object, with every tensor in it shown safely. Never raises."""
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.describe(obj)
+    return api.describe(obj)
 
 
 def source(tensor: torch.Tensor) -> str:
     """Where its values come from: live, rescued, witnessed, unsure, uncomputed or lost."""
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.source(tensor)
+    return api.source(tensor)
 
 
 def recover(obj: Any, *, strict: bool = True) -> Any:
@@ -86,9 +86,9 @@ def recover(obj: Any, *, strict: bool = True) -> Any:
     Raises SafereprError, naming them, if some tensors are unsure, uncomputed or lost. With
     `strict=False` it gives the unsure ones, and None for the others.
     """
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.recover(obj, strict)
+    return api.recover(obj, strict)
 
 
 def rescued() -> AbstractContextManager[None]:
@@ -96,16 +96,16 @@ def rescued() -> AbstractContextManager[None]:
 
     They are read-only. It does nothing on a healthy device.
     """
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.rescued()
+    return api.rescued()
 
 
 def diagnose(error: BaseException | None = None) -> Diagnosis | None:
     """What went wrong and where, or None if nothing is wrong."""
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.diagnose(error)
+    return api.diagnose(error)
 
 
 def save(path: str | os.PathLike[str], target: _Target = None) -> Path:
@@ -114,9 +114,9 @@ def save(path: str | os.PathLike[str], target: _Target = None) -> Path:
     `target` is a frame, a traceback or an exception. It defaults to the debugger's selected
     frame, then to the current or last exception, then to the caller.
     """
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.save(path, target, sys._getframe(1))
+    return api.save(path, target, sys._getframe(1))
 
 
 def replay(target: _Target = None) -> Replay:
@@ -124,14 +124,14 @@ def replay(target: _Target = None) -> Replay:
 
     Waits for the outcome, except under a debugger, where the child stops at the culprit.
     """
-    from saferepr import _api
+    from saferepr._hosts import api
 
-    return _api.replay(target, sys._getframe(1))
+    return api.replay(target, sys._getframe(1))
 
 
 def load_ipython_extension(shell: object) -> None:
     """For `%load_ext saferepr`, which turns on `guard`."""
-    from saferepr._session import installation
+    from saferepr._hosts.session import installation
 
     installation.install(installation.mode_from_environment() or "guard", None, None)
 

@@ -8,7 +8,7 @@ if not __package__:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _package]
     sys.path.append(os.path.dirname(_package))
 
-from saferepr._cli.main import main
+from saferepr._hosts.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

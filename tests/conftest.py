@@ -31,7 +31,7 @@ def has_cuda():
 
 
 def has_native_recorder():
-    from saferepr._recorder import active
+    from saferepr._watch.recorder import active
 
     active.build_native(in_background=False)
     return active.choose() is None

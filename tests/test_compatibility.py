@@ -12,7 +12,7 @@ from support.debuggers import BOTH, debug, run_to_uncaught
 from support.programs import line_marked
 
 # The release wrote it, for an Accelerate model that holds a lock.
-EVERY_START = ROOT / "tests" / "faultfile" / "format-1-every-start.fault"
+EVERY_START = ROOT / "tests" / "replay" / "faultfile" / "format-1-every-start.fault"
 
 
 def with_only_start(number):

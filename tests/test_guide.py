@@ -43,7 +43,10 @@ def test_its_commands_print_what_it_shows_and_the_resumed_run_ends_as_a_fixed_on
 
 def test_it_explains_every_row_of_a_report():
     package = ROOT / "saferepr"
-    files = [*(package / "_diagnose").glob("*.py"), package / "_session" / "keeping.py"]
+    files = [
+        *(package / "_inspect/diagnosis").rglob("*.py"),
+        package / "_hosts/session" / "keeping.py",
+    ]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     table = GUIDE.partition("| Row |")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", table)) == set(re.findall(r'Row\(\s*"(\w+)"', source))

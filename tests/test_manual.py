@@ -5,7 +5,7 @@ import torch
 from support import ROOT
 
 import saferepr
-from saferepr._rules.table import RULES
+from saferepr._watch.operators.table import RULES
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

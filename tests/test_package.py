@@ -20,7 +20,11 @@ def imports_of(path):
 
 def test_every_patch_is_listed_on_the_architecture_page():
     page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
-    patching = [p for p in PACKAGE.rglob("*.py") if "saferepr._patches.Patches" in imports_of(p)]
+    patching = [
+        p
+        for p in PACKAGE.rglob("*.py")
+        if "saferepr._base.hooking.patches.Patches" in imports_of(p)
+    ]
     listed = re.findall(r"^\| `([\w/]+\.py)` \|", page.partition("## Patches")[2], re.MULTILINE)
     assert sorted(listed) == sorted(path.relative_to(PACKAGE).as_posix() for path in patching)
 

@@ -43,7 +43,7 @@ def test_the_wheel_has_its_licence_and_types_and_does_not_ask_for_torch(tmp_path
         metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert "saferepr/py.typed" in names and any(name.endswith("licenses/LICENSE") for name in names)
     assert all(name.startswith("saferepr") for name in names)
-    folders = ("saferepr/_recorder/native", "saferepr/_picture/page")
+    folders = ("saferepr/_watch/recorder/native", "saferepr/_inspect/picture/page")
     files = [file for folder in folders for file in (ROOT / folder).glob("*.*")]
     assert {file.relative_to(ROOT).as_posix() for file in files} <= set(names)
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]

@@ -17,7 +17,7 @@ export default defineConfig(
     },
   },
   {
-    files: ["dist/bundle/saferepr/_picture/page/*.js"],
+    files: ["dist/bundle/saferepr/_inspect/picture/page/*.js"],
     extends: [js.configs.recommended],
     languageOptions: { sourceType: "script" },
     // These scripts share one scope, in which the compiler looks for undefined names.

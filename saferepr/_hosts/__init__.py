@@ -1,1 +1,1 @@
-"""The names that editor plugins call in whichever copy of saferepr is installed."""
+"""Where users meet saferepr."""

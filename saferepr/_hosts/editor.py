@@ -1,5 +1,141 @@
-"""Plugins of every release call this, so it keeps its place."""
+"""What the editor plugins call, by evaluating `ask` in a debugger.
 
-from saferepr._editor import ask, page
+An editor may meet a copy of saferepr that is older or newer than its own, so requests and the keys
+of their answers are only ever added.
+"""
 
-__all__ = ["ask", "page"]
+from __future__ import annotations
+
+import base64
+import json
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from saferepr._base.errors import SafereprError
+from saferepr._base.places import PACKAGE
+from saferepr._base.state import session
+from saferepr._base.text import one_line
+from saferepr._hosts import api, debugger
+from saferepr._hosts.session import installation
+from saferepr._inspect.diagnosis.diagnosis import headline_of
+from saferepr._replay.run.child import ReplayProcess
+
+_BUSY_SECONDS = 0.5  # The variables view waits behind `status`.
+
+Answer = Mapping[str, object]
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.replays: list[ReplayProcess] = []
+        self.pages: list[str] = []
+
+
+def ask(request: str, *arguments: object, page_size: int = 0) -> str:
+    """The answer as `<pages>:<base64 of JSON>`, which no debugger quotes or escapes. Never raises.
+
+    PyCharm cuts long values, so with a `page_size` the rest comes from `page`.
+    """
+    try:
+        answer = _REQUESTS[request](*arguments)
+    except Exception as error:
+        known = isinstance(error, SafereprError)
+        answer = {"failure": one_line(str(error) if known else f"saferepr failed: {error!r}", 500)}
+    text = base64.b64encode(json.dumps(answer).encode()).decode()
+    size = page_size or len(text)
+    session.part(_Conversation).pages = pages = [
+        text[start : start + size] for start in range(0, len(text), size)
+    ]
+    return f"{len(pages)}:{pages[0]}"
+
+
+def page(number: int) -> str:
+    return f"{number}:{session.part(_Conversation).pages[number]}"
+
+
+def _start(mode: str | None = None) -> Answer:
+    """Bring saferepr into a session that began without it. Harmless if it is there already."""
+    if mode and not (session.settings.asked or session.is_forked):
+        installation.install(mode, None, None, asked=False)
+    debugger.start_in_running_debugger()
+    return {"mode": session.settings.mode, "late": debugger.started_late()}
+
+
+def _status() -> Answer:
+    """`files` maps the program's paths to the editor's, which differ in a remote session."""
+    diagnosis = api.diagnose(None, _BUSY_SECONDS) if session.settings.mode else None
+    found = diagnosis.to_dict() if diagnosis else None
+    places = [*found["stack"], found["after"], found["before"], found["surfaced"]] if found else []
+    return {
+        "torch": "torch" in sys.modules,
+        "files": {at["file"]: debugger.path_in_editor(at["file"]) for at in places if at},
+        "diagnosis": found,
+        "headline": diagnosis and headline_of(diagnosis),
+        "report": diagnosis and str(diagnosis),
+        "late": debugger.started_late(),
+        "host": socket.gethostname(),
+        "requests": list(_REQUESTS),
+    }
+
+
+def _picture(expression: str) -> Answer:
+    from saferepr._hosts.debugger import pictures
+
+    diagnosis = None if expression else api.diagnose(None, _BUSY_SECONDS)
+    return pictures.open_picture(expression, diagnosis)
+
+
+def _tile(expression: str, window: str) -> Answer:
+    """`window` is in JSON."""
+    from saferepr._hosts.debugger import pictures
+
+    return pictures.tile(expression, json.loads(window))
+
+
+def _replay() -> Answer:
+    """The editor removes `folder` at the session's end, which may kill both processes at once."""
+    replays = session.part(_Conversation).replays
+    replays.append(child := api.start_replay(None, sys._getframe()))
+    return {"replay": len(replays) - 1, "folder": str(child.folder)}
+
+
+def _progress(replay: int) -> Answer:
+    return session.part(_Conversation).replays[replay].progress()
+
+
+def _cancel(replay: int) -> Answer:
+    session.part(_Conversation).replays[replay].cancel("the replay was cancelled")
+    return {}
+
+
+def _save() -> Answer:
+    """A fault file for a second session, and what replays it. The editor removes the file."""
+    descriptor, path = tempfile.mkstemp(".fault", "saferepr-")
+    os.close(descriptor)
+    try:
+        api.save(path, None, sys._getframe())
+    except BaseException:
+        Path(path).unlink()
+        raise
+    return {
+        "file": path,
+        "python": sys.executable,
+        "program": os.path.join(PACKAGE, "__main__.py"),
+        "env": {k: v for k, v in os.environ.items() if not k.startswith(("PYDEV", "DEBUGPY"))},
+    }
+
+
+_REQUESTS: dict[str, Callable[..., Answer]] = {
+    "start": _start,
+    "status": _status,
+    "replay": _replay,
+    "progress": _progress,
+    "cancel": _cancel,
+    "save": _save,
+    "picture": _picture,
+    "tile": _tile,
+}

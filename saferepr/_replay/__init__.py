@@ -1,1 +1,1 @@
-"""Running a fault file on the CPU."""
+"""Running a fault again on the CPU."""

@@ -11,7 +11,7 @@ import time
 import torch
 
 import saferepr
-from saferepr._state import Attendants, session
+from saferepr._base.state import Attendants, session
 
 SIZES = [10**3, 10**5, 10**7, 10**8]
 RESCUED_BYTES = 1 << 30

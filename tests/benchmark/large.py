@@ -8,12 +8,12 @@ import torch
 from display import resident, seconds
 
 import saferepr
-from saferepr._checkpoint.writing import write_checkpoint
-from saferepr._diagnose.target import Target
-from saferepr._picture.subject import Subject
-from saferepr._picture.summary import Summary
-from saferepr._picture.tiles import tile_of
-from saferepr._state import Attendants, session
+from saferepr._base.state import Attendants, session
+from saferepr._inspect.checkpoint.writing import write_checkpoint
+from saferepr._inspect.diagnosis.target import Target
+from saferepr._inspect.picture.subject import Subject
+from saferepr._inspect.picture.summary import Summary
+from saferepr._inspect.picture.tiles import tile_of
 
 SIDE, CELLS = 10_000, 1000
 

@@ -80,7 +80,7 @@ def main():
     options = parser.parse_args()
     if options.serve:
         return serve(options.serve)
-    from saferepr._recorder.active import build_native
+    from saferepr._watch.recorder.active import build_native
 
     build_native(in_background=False)
     servers = [(mode, start(mode)) for mode in MODES * options.processes]

@@ -11,7 +11,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from saferepr._cli.main import main
+from saferepr._hosts.cli.main import main
 
 HEADER = "import torch, saferepr\nimport torch.nn.functional as F\nfrom torch import nn\n"
 

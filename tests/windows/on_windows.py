@@ -11,7 +11,7 @@ from support.programs import Programs, marked, place
 
 PROGRAM = """
 import asyncio, multiprocessing, os, shutil, subprocess
-from saferepr._cli.sample import watched_device
+from saferepr._hosts.cli.sample import watched_device
 def side_effects(table):
     if table.is_cpu:
 {}

@@ -1,4 +1,4 @@
-/** What `saferepr/_editor.py` answers. */
+/** What `saferepr/_hosts/editor.py` answers. */
 
 export interface Location {
   file: string;

@@ -45,7 +45,7 @@ final class Debuggee {
         return "new".equals(state);
     }
 
-    /** A request of saferepr/_editor.py. */
+    /** A request of saferepr/_hosts/editor.py. */
     Answer ask(String request, long... numbers) throws Failure, PauseEnded {
         if (!hasSaferepr()) {
             throw new Failure(obstacle());

@@ -1,0 +1,68 @@
+"""Tells saferepr's own errors from those that the program raises in the middle of its code.
+
+Python runs a signal handler inside whichever function is running, so any line of saferepr can
+raise the program's exception, such as the TimeoutError of an alarm. That must never be caught.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import TypeVar
+
+Caught = TypeVar("Caught", bound=BaseException)
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
+_CALLED_PACKAGES = {*sys.stdlib_module_names, "saferepr", "torch", "numpy"}
+
+
+def ours(*kinds: type[Caught]) -> tuple[type[Caught], ...]:
+    """For an `except` clause: matches these kinds, unless the program raised the exception."""
+    error = sys.exc_info()[1]
+    return () if isinstance(error, kinds) and _is_the_programs(error) else kinds
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but the program's exceptions get through."""
+    try:
+        yield
+    except ours(*kinds):
+        return
+
+
+def _is_the_programs(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if foreign := [frame for frame in frames if not _is_saferepr(frame)]:
+        handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in foreign):
+            return True
+    # Another thread can make this one raise, as timeout libraries do. That leaves no frame.
+    package = type(error).__module__.partition(".")[0]
+    return bool(frames) and _is_saferepr(frames[-1]) and package not in _CALLED_PACKAGES
+
+
+def _is_saferepr(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _code_of(handler: object) -> CodeType | None:
+    if isinstance(handler, functools.partial):
+        return _code_of(handler.func)
+    return getattr(handler, "__code__", None)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """This finds a handler that is an object, or that has since put another in its place."""
+    if frame.f_back is None:
+        return False
+    for value in frame.f_locals.values():
+        if any(item is frame.f_back for item in (value if type(value) is tuple else (value,))):
+            return True
+    return False

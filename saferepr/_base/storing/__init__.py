@@ -1,0 +1,1 @@
+"""Where saferepr writes its files, and what may go into them."""

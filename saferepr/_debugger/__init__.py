@@ -1,1 +1,0 @@
-"""debugpy and PyCharm's pydevd."""

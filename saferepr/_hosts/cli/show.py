@@ -1,0 +1,62 @@
+"""`saferepr show`: a fault file's report and variables. Runs no code and needs no torch."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+from saferepr._base.colour import coloured
+from saferepr._base.places import short_path
+from saferepr._base.text import MAY_HAVE_CHANGED, one_line, printable
+from saferepr._replay.faultfile.fault_file import FaultFile
+from saferepr._replay.faultfile.manifest import Manifest, SavedFrame
+
+_AT_THE_CULPRIT = "Variables as they were at the culprit, and `later`, when the file was saved:"
+_WHEN_SAVED = "Variables as they were when the file was saved:"
+_SHOWN = ("format", "diagnosis", "headline", "report", "frames")
+_LATER = "  later"
+
+
+def show(path: str, as_json: bool) -> int:
+    manifest = FaultFile(path).manifest
+    shown = {key: value for key, value in manifest.items() if key in _SHOWN}
+    print(json.dumps(shown, indent=2) if as_json else _text_of(manifest), flush=True)
+    return 0
+
+
+def _text_of(manifest: Manifest) -> str:
+    report = printable(manifest["report"] or "saferepr: nothing was wrong when this file was saved")
+    lines = [""]
+    at_culprit = [frame for frame in manifest["frames"] if frame["when"] == "culprit"]
+    when_saved = [frame for frame in manifest["frames"] if frame["when"] != "culprit"]
+    if at_culprit:
+        lines += ["", _AT_THE_CULPRIT]
+    for frame in at_culprit:
+        later = next((each for each in when_saved if _function(each) == _function(frame)), None)
+        if later:
+            when_saved.remove(later)
+        lines += _frame_lines(frame, later["variables"] if later else {}, manifest["cells"])
+    if when_saved:
+        lines += ["", _WHEN_SAVED]
+    for frame in when_saved:
+        lines += _frame_lines(frame, {}, manifest["cells"])
+    return coloured(report, sys.stdout) + printable("\n".join(lines))
+
+
+def _function(frame: SavedFrame) -> tuple[str, str]:
+    return frame["location"]["file"], frame["location"]["function"]
+
+
+def _frame_lines(frame: SavedFrame, later: dict[str, str], cells: dict[str, str]) -> list[str]:
+    at, variables, rows = frame["location"], frame["variables"], []
+    for name in {**variables, **later}:
+        rows.append((one_line(name), variables.get(name, "(not known)")))
+        if name in later and variables.get(name) not in (
+            later[name],
+            f"{MAY_HAVE_CHANGED} {later[name]}",
+        ):
+            rows.append((_LATER, later[name]))
+    width = min(24, max((len(name) for name, _ in rows), default=0))
+    file = cells.get(at["file"]) or short_path(at["file"])
+    heading = one_line(f"{file}:{at['line']} in {at['function']}", 1000)
+    return ["", heading, *(f"  {name:<{width}}  {one_line(str(v), 400)}" for name, v in rows)]

@@ -1,0 +1,143 @@
+"""The "CUDA fault" entry among a stopped debugger's variables: `cuda_fault` in expressions."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from types import FrameType
+
+from saferepr._base.hooking.patches import Patches
+from saferepr._base.places import Owner
+from saferepr._base.state import session
+from saferepr._base.text import MAY_HAVE_CHANGED
+from saferepr._base.views import View, plain_torch
+from saferepr._inspect.diagnosis.diagnosis import (
+    Diagnosis,
+    culprit_of,
+    facts_of,
+    headline_of,
+    variable_of,
+)
+from saferepr._inspect.diagnosis.finding import finder, variables
+from saferepr._inspect.diagnosis.target import of_frame, of_traceback
+from saferepr._inspect.display.children import Child, Node, Text, attribute
+from saferepr._inspect.display.describe import describe
+from saferepr._inspect.evidence import sources
+from saferepr._inspect.evidence.bad_elements import Suspicion
+from saferepr._inspect.evidence.recall import is_missing, may_have_changed
+from saferepr._watch.device import devices
+from saferepr._watch.recorder.notes import Container
+
+NAME, IDENTIFIER = "CUDA fault", "cuda_fault"
+
+_TEXTS = (
+    "culprit",
+    "after",
+    "before",
+    "surfaced",
+    "operator",
+    "kernel",
+    "module",
+    "operand",
+    "variable",
+    "hint",
+)
+_BUSY_SECONDS = 0.5
+
+
+class _FaultNode(Node):
+    """Its children are its attributes too."""
+
+    def __getattr__(self, name: str) -> object:
+        # Debuggers probe for special names, which must not cost the children.
+        for child in () if name.startswith("__") else self.expand():
+            if child.expression == f"{{}}.{name}":
+                return child.value
+        raise AttributeError(f"the fault has no {name!r} here")
+
+
+def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitStack) -> None:
+    if not devices.in_use() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
+        return
+    where = f" ({user.short})" if (user := facts_of(diagnosis).user) else ""
+    children = functools.cache(functools.partial(_facts, diagnosis))
+    entry = _FaultNode(headline_of(diagnosis) + where, children)
+    if culprit := culprit_of(diagnosis):
+        session.part(Suspicion).breach = culprit.breach
+        undo.callback(setattr, session.part(Suspicion), "breach", None)
+    (for_console := Patches()).set(builtins, IDENTIFIER, entry)
+    undo.callback(for_console.undo)
+    traceback = error.__traceback__ if error else None
+    positions = of_frame(frame).positions + of_traceback(traceback).positions
+    for shown in {frame, *(at.frame for at in positions if at.owner is not Owner.TORCH)}:
+        shown.f_locals[NAME] = entry
+        undo.callback(_remove, shown)
+
+
+def _remove(frame: FrameType) -> None:
+    with suppress(KeyError, TypeError, ValueError):  # Python 3.13.0 cannot delete it.
+        del frame.f_locals[NAME]
+
+
+def _facts(diagnosis: Diagnosis) -> list[Child]:
+    facts = facts_of(diagnosis)
+    found = {"culprit": facts.user, **vars(facts)}
+    found["variable"] = variable_of(diagnosis)
+    shown = {name: Text(str(found[name])) for name in _TEXTS if found[name] is not None}
+    numbers = {
+        name: found[name] for name in ("value", "position", "records") if found[name] is not None
+    }
+    return [
+        *(attribute(name, fact) for name, fact in {**shown, **numbers}.items()),
+        *_frames(diagnosis),
+        attribute("report", Text(str(diagnosis))),
+        attribute("replay", Text("evaluate saferepr.replay()")),
+    ]
+
+
+def _frames(diagnosis: Diagnosis) -> Iterator[Child]:
+    """Innermost first. Functions of the same name are numbered."""
+    seen: list[str] = []
+    for frame in reversed(variables.at_culprit(diagnosis)):
+        seen.append(function := frame.location.function)
+        title = function if seen.count(function) == 1 else f"{function} {seen.count(function)}"
+        kept = {
+            name: value
+            for name, value in frame.values.items()
+            if type(value) is Container or not is_missing(value)
+        }
+        steps = ", ".join(f"{name} = {value}" for name, value in kept.items() if type(value) is int)
+        children = functools.cache(functools.partial(_then, kept))
+        entry = _FaultNode(steps[:200] or frame.location.short, children)
+        yield Child(f"then, in {title}", entry, f"{{}}.{frame_identifier(title)}")
+
+
+def frame_identifier(title: str) -> str:
+    return "in_" + "_".join(re.findall(r"\w+", title))
+
+
+def _then(values: Mapping[str, object]) -> list[Child]:
+    with plain_torch():
+        return [
+            Child(_label(name, value), _usable(value), f"{{}}.{name}")
+            for name, value in values.items()
+        ]
+
+
+def _label(name: str, value: object) -> str:
+    return f"{name} {MAY_HAVE_CHANGED}" if may_have_changed(value) else name
+
+
+def _usable(value: object) -> object:
+    """A note as an object that expressions can work with. It runs none of the user's code."""
+    if type(value) is Container:
+        items = [_usable(item) for item in value.items]
+        if value.keys is not None:
+            return dict(zip(value.keys, items, strict=True))
+        return tuple.__new__(value.cls, items) if issubclass(value.cls, tuple) else items
+    if type(value) is View and (tensor := sources.noted_tensor(value)) is not None:
+        return tensor
+    return Text(describe(value)) if type(value) is View or is_missing(value) else value

@@ -1,0 +1,76 @@
+"""Makes debugpy or PyCharm's pydevd stop in a replay."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType, TracebackType
+from typing import Any
+
+from saferepr._base import _torch
+from saferepr._base.places import Owner, owner_of
+from saferepr._hosts import debugger
+
+_NO_STEP, _STEP_OVER = -1, 108  # These are numbers of pydevd's protocol.
+
+
+class DebuggerStops:
+    def __init__(self) -> None:
+        self._pydevd: Any = debugger.current()
+        self._is_debugpy = hasattr(self._pydevd, "is_attached")
+        modules = [sys.modules[name] for name in _torch.MODE_PLUMBING if name in sys.modules]
+        debugger.hide(str(module.__file__) for module in modules)
+
+    def is_stopped(self) -> bool:
+        return debugger.is_stopped()
+
+    def stop_at_next_line(self, frame: FrameType) -> None:
+        self._show_code_of(frame)
+        self._set_step(_STEP_OVER, frame)
+        if monitoring := getattr(sys.modules["pydevd"], "pydevd_sys_monitoring", None):
+            monitoring.update_monitor_events(suspend_requested=True)
+        thread = [threading.get_ident()] if self._is_debugpy else []
+        self._pydevd.set_trace_for_frame_and_parents(*thread, frame)
+        if sys.version_info >= (3, 12):
+            _ask_for_line_events(frame)
+
+    def stop_stepping(self) -> None:
+        """Whatever runs after the replayed code is saferepr's."""
+        self._set_step(_NO_STEP, None)
+
+    def _set_step(self, command: int, frame: FrameType | None) -> None:
+        from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
+
+        info = set_additional_thread_info(threading.current_thread())
+        info.pydev_step_cmd, info.pydev_step_stop = command, frame
+        if self._is_debugpy:
+            info.pydev_original_step_cmd = command
+            info.update_stepping_info()
+
+    def stop_on(self, error: BaseException, traceback: TracebackType) -> None:
+        """At the last frame of `traceback`. It needs no exception filter."""
+        frames = [traceback.tb_frame]
+        entry = traceback
+        while entry.tb_next:
+            frames.append((entry := entry.tb_next).tb_frame)
+        if all(owner_of(frame.f_code.co_filename) is not Owner.USER for frame in frames):
+            self._show_code_of(frames[-1])
+        name = (
+            "do_stop_on_unhandled_exception" if self._is_debugpy else "stop_on_unhandled_exception"
+        )
+        by_id, details = {id(frame): frame for frame in frames}, (type(error), error, traceback)
+        getattr(self._pydevd, name)(threading.current_thread(), frames[-1], by_id, details)
+
+    def _show_code_of(self, frame: FrameType) -> None:
+        """With `justMyCode`, a replay of a library's frame would have nothing to show."""
+        if self._is_debugpy and owner_of(frame.f_code.co_filename) is not Owner.USER:
+            self._pydevd.set_use_libraries_filter(False)
+
+
+if sys.version_info >= (3, 12):
+
+    def _ask_for_line_events(frame: FrameType) -> None:
+        if sys.monitoring.get_tool(tool := sys.monitoring.DEBUGGER_ID):
+            events = sys.monitoring.get_local_events(tool, frame.f_code)
+            sys.monitoring.set_local_events(tool, frame.f_code, events | sys.monitoring.events.LINE)
+            sys.monitoring.restart_events()

@@ -1,0 +1,103 @@
+"""What a debugger's variables view shows for tensors, modules, and the objects that hold them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from saferepr._base.contain import contained
+from saferepr._base.state import session
+from saferepr._hosts.debugger.expressions import ATTRIBUTES, expression_of
+from saferepr._inspect.display.children import (
+    Child,
+    Node,
+    Text,
+    attribute,
+    children_of,
+    children_of_module,
+)
+from saferepr._inspect.display.describe import (
+    describe,
+    is_holder,
+    is_tensor_or_storage,
+    shows_a_tensor,
+)
+from saferepr._inspect.display.line import WIDE
+
+_IN_FULL = ("repl", "clipboard")
+
+
+def add_providers() -> None:
+    from _pydevd_bundle import pydevd_xml
+
+    handler = pydevd_xml._TYPE_RESOLVE_HANDLER
+    if not handler._initialized:
+        handler._initialize()
+    # The first that can provide wins, and PyCharm has one of its own for tensors.
+    handler._str_providers.insert(0, _Lines())
+    handler._resolve_providers.insert(0, _Children())
+    handler._type_to_str_provider_cache.clear()
+    handler._type_to_resolver_cache.clear()
+    handler._default_type_map.insert(0, (Text, None))  # It has no children.
+
+
+class _Lines:
+    """Holders are covered too: PyCharm would sort a set of tensors, which compares them."""
+
+    def can_provide(self, cls: Any, name: str) -> bool:
+        return isinstance(cls, type) and (
+            is_tensor_or_storage(cls) or is_holder(cls) or issubclass(cls, (torch.nn.Module, Text))
+        )
+
+    def get_str(self, value: Any, is_trimmed: bool = True) -> str | None:
+        """None leaves it to the debugger, which is what the console and Copy Value want."""
+        if type(value) is Text:
+            return value.text
+        with contained("the variables view"):
+            is_ours = isinstance(value, torch.nn.Module) or shows_a_tensor(value)
+            if session.settings.mode and is_trimmed and is_ours:
+                return describe(value, WIDE)
+        return None
+
+    def get_str_in_context(self, value: Any, context: str) -> str | None:
+        return self.get_str(value, context not in _IN_FULL)
+
+
+class _Children:
+    def can_provide(self, cls: Any, name: str) -> bool:
+        return isinstance(cls, type) and issubclass(cls, (torch.Tensor, torch.nn.Module, Node))
+
+    def get_dictionary(self, value: object) -> dict[str, object]:
+        return {child.name: child.value for child in _children(value)}
+
+    def get_contents_debug_adapter_protocol(
+        self, value: object, fmt: object = None
+    ) -> list[tuple[str, object, object]]:
+        """As `get_dictionary`, with what makes each one's expression from its parent's."""
+        return [
+            (name, child, template and functools.partial(expression_of, template))
+            for name, child, template in _children(value)
+        ]
+
+    def resolve(self, value: object, name: str) -> object:
+        return self.get_dictionary(value).get(name)
+
+
+def _children(value: object) -> list[Child]:
+    with contained("the variables view"):
+        if isinstance(value, Node):
+            return value.expand()
+        stock = Child(ATTRIBUTES, Node("", functools.partial(_stock_children, value)), "{}")
+        if session.settings.mode and isinstance(value, torch.Tensor):
+            return [*children_of(value), stock]
+        if session.settings.mode and isinstance(value, torch.nn.Module):
+            return [*children_of_module(value), stock]
+    return _stock_children(value)
+
+
+def _stock_children(value: object) -> list[Child]:
+    from _pydevd_bundle.pydevd_resolver import defaultResolver
+
+    return [attribute(*found) for found in defaultResolver.get_dictionary(value).items()]

@@ -1,0 +1,93 @@
+"""Prints one report for one fault, and then has its files saved."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from saferepr._base.colour import say_report
+from saferepr._base.contain import contained
+from saferepr._base.interrupts import ignoring, ours
+from saferepr._base.state import session
+from saferepr._base.text import say
+from saferepr._hosts.session.keeping import SEE_DOCTOR, keep
+from saferepr._inspect.diagnosis import target as targets
+from saferepr._inspect.diagnosis.diagnosis import Diagnosis, facts_of, report_of, row_lines
+from saferepr._inspect.diagnosis.finding import finder
+from saferepr._replay.faultfile import state_folder
+from saferepr._watch.device import devices
+
+_REPORTED = "_saferepr_reported"
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.has_reported_fault = False
+        self.report_lies_above = False
+
+
+def take(error: BaseException | None, wait: float = 2.0) -> Diagnosis | None:
+    """The diagnosis, unless it has been given out before."""
+    reporter = session.part(Reporter)
+    with reporter.lock:
+        if (diagnosis := finder.diagnose(error, wait)) is None:
+            return None
+        is_mismatch = facts_of(diagnosis).kind == "device-mismatch"
+        if cause := targets.guard_error(error) or (is_mismatch and targets.mismatch_error(error)):
+            reported, vars(cause)[_REPORTED] = _REPORTED in vars(cause), True
+        else:
+            reported, reporter.has_reported_fault = reporter.has_reported_fault, True
+        return None if reported else diagnosis
+
+
+def report(
+    error: BaseException | None, frame: FrameType | None = None, is_unprompted: bool = False
+) -> None:
+    """Never raises an error of its own. Without an error, `frame` is where the program stands."""
+    reporter = session.part(Reporter)
+    with contained("the report"), reporter.lock, _termination_deferred():
+        if diagnosis := _take_or_apologise(error):
+            with ignoring(Exception):  # It may be closed.
+                sys.stdout.flush()
+            rank = state_folder.rank()
+            prefix = "" if rank is None else f"[rank {rank}] "
+            say_report("\n" + report_of(diagnosis, prefix=prefix))
+            for row in keep(diagnosis, error, frame):
+                say_report(*row_lines([row]))
+            reporter.report_lies_above = is_unprompted
+        elif reporter.report_lies_above and targets.device_error(error):
+            reporter.report_lies_above = False
+            say("\nThe report of saferepr on this fault is further up, ahead of this traceback.")
+
+
+def _take_or_apologise(error: BaseException | None) -> Diagnosis | None:
+    try:
+        return take(error)
+    except ours(Exception):
+        reporter = session.part(Reporter)
+        if not reporter.has_reported_fault and devices.dead():
+            reporter.has_reported_fault = True
+            say(f"\nsaferepr: the device has faulted, but the diagnosis {SEE_DOCTOR}")
+        raise
+
+
+@contextmanager
+def _termination_deferred() -> Iterator[None]:
+    """torchrun ends every rank as soon as one has exited, which may be in mid-report."""
+    previous = signal.getsignal(signal.SIGTERM)
+    if threading.get_ident() != threading.main_thread().ident or previous is None:
+        yield
+        return
+    pending = []
+    try:
+        signal.signal(signal.SIGTERM, lambda number, frame: pending.append(number))
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if pending:
+            signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,152 @@
+"""Connects the layers as the settings ask, once torch has been imported."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+import torch
+
+from saferepr._base import _torch
+from saferepr._base.contain import contained
+from saferepr._base.hooking.untraced import untraced
+from saferepr._base.state import session
+from saferepr._base.text import say
+from saferepr._hosts.session import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
+from saferepr._hosts.session.vigil import Vigil
+from saferepr._inspect.diagnosis.finding import finder
+from saferepr._inspect.diagnosis.finding.bad_operand import build_error
+from saferepr._inspect.display import reprs
+from saferepr._inspect.evidence.progress import is_behind
+from saferepr._watch.batches import loaders
+from saferepr._watch.batches.collating import RECORDS
+from saferepr._watch.device import allocator, devices
+from saferepr._watch.device.interface import Health
+from saferepr._watch.optimizers import hooks as steps
+from saferepr._watch.recorder import custom_operators, kernel_hooks
+from saferepr._watch.recorder.active import build_native, choose, recorder
+from saferepr._watch.recorder.guard import guard_with
+from saferepr._watch.recorder.interface import WATCHING
+
+_OLDEST_TO_WATCH = (2, 9)
+
+
+class Wiring:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_waiting_for_cuda = False
+        self.has_named_obstacle = False
+        # A `with` block has ended, but the device has yet to finish what was launched in it.
+        self.is_lingering = False
+
+
+def obstacle_to_watching() -> str | None:
+    if _torch.VERSION < _OLDEST_TO_WATCH:
+        return f"need torch 2.9 or later, and this is {torch.__version__}"
+    if torch.version.cuda is None:
+        return "need a CUDA build of torch and NVIDIA's driver"
+    return None if devices.has_driver() else "need NVIDIA's driver, which was not found"
+
+
+def _name_once(obstacle: str) -> None:
+    if not (wiring := session.part(Wiring)).has_named_obstacle:
+        wiring.has_named_obstacle = True
+        say(f"saferepr: watch and guard {obstacle}; only the safe display is on")
+
+
+def follow_settings(linger: bool = False) -> None:
+    """With `linger`, a fault in what has been launched is still reported, whatever the mode."""
+    wiring = session.part(Wiring)
+    with wiring.lock:
+        settings, wiring.is_lingering = session.settings, linger
+        reports = settings.watches or linger
+        with contained("the safe display"):
+            reprs.switch(settings.mode is not None or linger)
+        if settings.mode:
+            with contained("hiding from pdb"):
+                pdb_hook.start()
+        with contained("the report"):
+            exit_hooks.switch(reports)
+            worker_hooks.switch(reports)
+            if "IPython" in sys.modules:
+                notebook.switch(reports)
+        if settings.watches:
+            _watch_when_cuda_starts()
+            return
+        recorder().stop()
+        if not linger:
+            devices.stop_watching()
+            abort_hook.switch(False)
+
+
+def _watch_when_cuda_starts() -> None:
+    wiring = session.part(Wiring)
+    if _torch.VERSION >= _OLDEST_TO_WATCH:
+        allocator.start_following()
+        if torch.version.cuda:
+            with contained(RECORDS):
+                loaders.start()
+    if session.settings.asked and not obstacle_to_watching():
+        build_native(in_background=True)
+    if torch.cuda.is_initialized():
+        _watch_cuda()
+    elif session.settings.asked and (obstacle := obstacle_to_watching()):
+        _name_once(obstacle)
+    elif not wiring.is_waiting_for_cuda:
+        # It does not start sooner, since calls on the CPU would pay for the wrappers too.
+        _torch.hide_from_dynamo(_on_cuda_start)
+        _torch.when_cuda_starts(_on_cuda_start)
+        wiring.is_waiting_for_cuda = True
+
+
+def _on_cuda_start() -> None:
+    """It runs inside the user's first CUDA call."""
+    untraced(_watch_cuda)
+
+
+def _watch_cuda() -> None:
+    if not session.settings.watches:
+        return
+    with contained(WATCHING):
+        if obstacle := obstacle_to_watching():
+            _name_once(obstacle)
+            return
+        if session.settings.follows_forks:  # The whole job was asked to be watched.
+            build_native(in_background=True)
+        devices.start_watching(_after_tick)
+        choose()
+        start_recorder()
+        kernel_hooks.start()
+        custom_operators.start()
+    with contained(steps.STEPS):
+        steps.start()
+    with contained("the report"):
+        worker_hooks.switch(True)  # A forked worker does not yet know that it is one at the fork.
+    with contained("reporting an abort"):
+        abort_hook.switch(True)
+
+
+def start_recorder() -> None:
+    recorder().start(guard_with(build_error) if session.settings.mode == "guard" else None)
+
+
+def _after_tick() -> None:
+    wiring = session.part(Wiring)
+    # It does not wait for the lock, whose holder may be waiting for this thread to end.
+    if wiring.is_lingering and has_finished() and wiring.lock.acquire(blocking=False):
+        try:
+            follow_settings()
+        finally:
+            wiring.lock.release()
+    session.part(Vigil).look()
+
+
+def has_finished() -> bool:
+    """Whether every device is known to have come through all its work. It waits for none."""
+    return all(device.health() is Health.HEALTHY for device in devices.in_use()) and not is_behind()
+
+
+def expect_error(error: BaseException | None) -> None:
+    """An error that leaves a `with` block still needs its report."""
+    if error and finder.diagnose(error, wait=0):
+        exit_hooks.expect(error)

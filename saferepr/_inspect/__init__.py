@@ -1,0 +1,1 @@
+"""What runs when someone looks: at a stop, or after a fault."""

@@ -1,0 +1,106 @@
+"""Turns state dicts into what `weights_only=True` loads, writing their tensors on the way."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from saferepr._base.text import listed
+from saferepr._base.views import Read, View, host_bytes
+from saferepr._inspect.checkpoint.archive import Archive, StoredTensor
+from saferepr._inspect.cpu_copies.recover import is_broken
+from saferepr._inspect.evidence import sources
+from saferepr._watch.device.interface import UnreadableError
+
+_PIECE = 32 << 20
+_PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size)
+_LEFT_OUT = object()
+
+
+def views_in(value: object) -> Iterator[View]:
+    if isinstance(value, torch.Tensor):
+        yield from [view] if (view := View.of(value)) else []
+    elif isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from views_in(item)
+
+
+class Contents:
+    """Use it with torch functions disabled."""
+
+    def __init__(self, archive: Archive, advance: Callable[[int], None]) -> None:
+        self._archive, self._advance = archive, advance
+        self._stored: dict[View, StoredTensor] = {}
+        self._paths_by_flaw: dict[str, list[str]] = defaultdict(list)
+        self.unreadable: str | None = None
+        self.has_device_tensors = False
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{flaw}: {listed(paths, 4)}" for flaw, paths in self._paths_by_flaw.items()]
+
+    def plain(self, value: Any, path: str) -> Any:
+        cls = type(value)
+        if cls in _PLAIN:
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, dict):
+            return self._mapping(value, path)
+        if isinstance(value, (list, tuple)):
+            items = [self.plain(item, f"{path}[{n}]") for n, item in enumerate(value)]
+            items = [None if item is _LEFT_OUT else item for item in items]
+            return items if isinstance(value, list) else tuple(items)
+        if cls.__module__ == "numpy":
+            return self.plain(value.tolist(), path)
+        return self._leave_out(path, "it is not plain data")
+
+    def _mapping(self, mapping: dict[object, object], path: str) -> object:
+        kept: Any = type(mapping)() if type(mapping) in (OrderedDict, Counter) else {}
+        for key, item in mapping.items():
+            inner = f"{path}.{key}" if type(key) is str else f"{path}[{key!r}]"
+            key = self.plain(key, inner)
+            if key is not _LEFT_OUT and (item := self.plain(item, inner)) is not _LEFT_OUT:
+                kept[key] = item
+        if type(kept) is OrderedDict and hasattr(mapping, "_metadata"):  # Modules' versions.
+            vars(kept)["_metadata"] = self.plain(mapping._metadata, path)
+        return kept
+
+    def _leave_out(self, path: str, reason: str) -> object:
+        self._paths_by_flaw[f"left out, since {reason}"].append(path)
+        return _LEFT_OUT
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> object:
+        view = View.of(tensor)
+        if view is None or view.is_conj or view.is_neg:
+            return self._leave_out(path, "it is not a plain dense tensor")
+        if view not in self._stored:
+            access = sources.access_to(tensor, view)
+            if access.read is None:
+                return self._leave_out(path, access.reason or "it was never computed")
+            try:
+                pieces = self._pieces(view, access.read, path)
+                self._stored[view] = self._archive.add_tensor(view, pieces)
+            except UnreadableError as error:
+                self.unreadable = str(error)
+                return self._leave_out(path, f"it is lost ({error})")
+            self.has_device_tensors |= not tensor.is_cpu
+            if access.source == "unsure":
+                self._paths_by_flaw[f"unsure, since {access.reason}"].append(path)
+        return self._stored[view]
+
+    def _pieces(self, view: View, read: Read, path: str) -> Iterator[memoryview]:
+        memory, buffer = host_bytes(min(_PIECE, view.span))
+        # What lies between the elements of a slice is not its own.
+        needs_check = view.span == view.elements * view.itemsize
+        for start in range(0, view.span, _PIECE):
+            size = min(_PIECE, view.span - start)
+            read(view.address + start, buffer[:size])
+            if needs_check and is_broken(memory[:size].view(view.dtype), is_parameter=False):
+                self._paths_by_flaw["non-finite values (NaN or infinity)"].append(path)
+                needs_check = False
+            yield buffer[:size]
+            self._advance(size)

@@ -1,0 +1,1 @@
+"""Finds the facts of a diagnosis in the evidence."""

@@ -1,0 +1,1 @@
+"""Puts the facts of a diagnosis into words, with advice."""

@@ -1,0 +1,153 @@
+"""The parts of a culprit's report, in the user's own names."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+
+import torch
+
+from saferepr._base import _torch
+from saferepr._base.places import Location
+from saferepr._base.source_code import counted_in_loops, expression_at, loop_variables
+from saferepr._base.text import counted, listed
+from saferepr._inspect.diagnosis.diagnosis import Row, quoted
+from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable
+from saferepr._inspect.diagnosis.finding.records import Records
+from saferepr._inspect.display.numbers import dtype_name, list_text, number_text
+from saferepr._inspect.evidence.recall import ModuleCall, Scope
+from saferepr._watch.operators.requirements import Breach
+from saferepr._watch.recorder.stack import STEP_NAMES
+
+_MOST_CALLERS = 5
+_NEIGHBOURS = 3
+_MOST_RECORDS = 16
+_BUILT_ON = {"nll_loss": ["cross_entropy"], "scatter": ["one_hot"], "index": ["index_select"]}
+_NOT_OPERATORS = ("backward", "forward", "apply", "to", "cuda")
+
+
+def function_called(scopes: list[Scope], modules: list[ModuleCall]) -> str | None:
+    """The function or module of torch's that the innermost line calls, if its text says so."""
+    if modules and modules[-1].callers == len(scopes):
+        cls = type(modules[-1].module)
+        return cls.__name__ if cls.__name__.endswith("Loss") else None
+    return function_called_at(scopes[-1].location) if scopes else None
+
+
+def function_called_at(location: Location) -> str | None:
+    call = expression_at(location)
+    function = call.func if isinstance(call, ast.Call) else None
+    if isinstance(function, ast.Call):  # A loss that is made on the spot has been freed since.
+        return name if (name := _name_of(function.func)).endswith("Loss") else None
+    name = _name_of(function)
+    is_torchs = any(name in vars(home) for home in (torch, torch.nn.functional))
+    is_method = isinstance(function, ast.Attribute) and hasattr(torch.Tensor, name)
+    is_pythons = isinstance(function, ast.Name) and hasattr(builtins, name)
+    return (
+        name if (is_torchs or is_method) and not is_pythons and name not in _NOT_OPERATORS else None
+    )
+
+
+def function_named_on(location: Location | None, operator: str) -> str:
+    """Where the expression is unknown, the line may still name what is built on the operator."""
+    names = (
+        name for name in _BUILT_ON.get(operator, ()) if location and f"{name}(" in location.text
+    )
+    return next(names, operator) if location and location.columns is None else operator
+
+
+def _name_of(function: ast.expr | None) -> str:
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:
+    """The innermost module's path, and the same behind the outermost's class."""
+    if not modules:
+        return None, None
+    outer, inner = (_torch.without_wrappers(call.module) for call in (modules[0], modules[-1]))
+    path = next((name for name, module in outer.named_modules() if module is inner), None)
+    if not path:
+        return type(inner).__name__, type(inner).__name__
+    path = path.replace("_orig_mod.", "")
+    return path, f"{type(outer).__name__}.{path}"
+
+
+def counters_of(scope: Scope) -> dict[str, int]:
+    """The loop counters of a frame, as they were at the culprit."""
+    names = [*loop_variables(scope.location), *STEP_NAMES, *counted_in_loops(scope.location)]
+    values = {name: scope.variables.get(name) for name in names if name != "_"}
+    return {name: value for name, value in values.items() if type(value) is int}
+
+
+def counters_in(scopes: list[Scope]) -> dict[str, int]:
+    return {name: value for scope in scopes for name, value in counters_of(scope).items()}
+
+
+def surfaced_row(surfaced: Location) -> Row:
+    return Row("note", f"the error surfaced later, at {surfaced.short}; that line is not at fault")
+
+
+def _with_counters(scope: Scope) -> str:
+    counters = [f"{name} = {value}" for name, value in counters_of(scope).items()]
+    return f", with {', '.join(counters[:4])}" if counters else ""
+
+
+def excerpt_of(scopes: list[Scope], user: Location | None) -> list[str]:
+    if user is None:
+        return []
+    depth = max(n for n, scope in enumerate(scopes) if scope.location is user)
+    lines = [f"{user}{_with_counters(scopes[depth])}", *quoted(user)]
+    for scope in scopes[depth + 1 :]:
+        if (scope is scopes[-1] or counters_of(scope)) and not scope.location.in_graph:
+            function = getattr(scope.code, "co_qualname", scope.code.co_name)
+            lines.append(f"through {scope.location.short} in {function}{_with_counters(scope)}")
+    if scopes[-1].location is not user and not scopes[-1].location.in_graph:
+        lines += quoted(scopes[-1].location)
+    outer = [scope for scope in reversed(scopes[:depth]) if not scope.location.in_graph]
+    callers = [scope for scope in outer if scope.location.is_users or counters_of(scope)]
+    shown = [s for n, s in enumerate(callers) if n < _MOST_CALLERS or counters_of(s)]
+    return lines + [
+        f"called from {scope.location}{_with_counters(scope)}"
+        for scope in shown[: 2 * _MOST_CALLERS]
+    ]
+
+
+def value_rows(breach: Breach, variable: GuiltyVariable | None) -> list[Row]:
+    values, allowed = breach.values, f"; allowed {breach.allowed}" if breach.allowed else ""
+    if variable is None:
+        text = f"{breach.requirement.operand}, {dtype_name(values.dtype)}{list(values.shape)}"
+        if breach.position is not None:
+            text += f": {counted(breach.count, 'bad value')}"
+        if breach.position:
+            text += f", {'at' if breach.count == 1 else 'the first at'} {breach.position}"
+        return [Row("operand", text + allowed)]
+    text = f"{variable} = {number_text(breach.value, values.dtype)}{allowed}"
+    if breach.count > 1:
+        text += f". It is the first of {breach.count:,} bad values among {values.numel():,}"
+    elif values.numel() > 2:
+        text += f". The other {values.numel() - 1:,} are fine"
+    return [Row("value", text), *_near(variable)]
+
+
+def _near(variable: GuiltyVariable) -> list[Row]:
+    view, read = variable.suspect.view, variable.suspect.access.read
+    axes = [axis for axis, size in enumerate(view.shape) if size > 1]
+    if not (axes and read):
+        return []
+    index: list[int | slice] = [*variable.position]
+    at = variable.position[axes[-1]]
+    start, stop = max(0, at - _NEIGHBOURS), min(view.shape[axes[-1]], at + _NEIGHBOURS + 1)
+    index[axes[-1]] = slice(start, stop)
+    values = view.part(*index).values(read)
+    where = ", ".join(f"{start}:{stop}" if isinstance(i, slice) else str(i) for i in index)
+    return [Row("near", f"{variable.suspect.name}[{where}] = {list_text(values, values.shape)}")]
+
+
+def record_row(records: Records, scopes: list[Scope]) -> Row:
+    variables = (item for scope in reversed(scopes) for item in scope.variables.items())
+    names = (name for name, value in variables if value is records.dataset is not None)
+    dataset, indices = next(names, "dataset"), [repr(index) for index in records.indices]
+    if len(indices) == 1:
+        return Row("record", f"{dataset}[{indices[0]}]")
+    how = "this batch has" if records.is_whole_batch else "look at"
+    return Row("record", f"{how} the records {listed(indices, _MOST_RECORDS)} of {dataset}")

@@ -1,0 +1,18 @@
+"""The tensor that broke the rule, as the subject of a picture."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from saferepr._inspect.diagnosis.diagnosis import Diagnosis, culprit_of, variable_of
+from saferepr._inspect.picture.subject import Subject
+
+
+def guilty_subject(diagnosis: Diagnosis | None) -> Subject | None:
+    if (culprit := culprit_of(diagnosis)) is None:
+        return None
+    if (variable := variable_of(diagnosis)) is None:
+        return Subject.of_operand(culprit.breach)
+    suspect = variable.suspect
+    subject = Subject.of_view(suspect.name, suspect.view, suspect.access)
+    return replace(subject, bad=variable.positions)

@@ -1,0 +1,165 @@
+"""Prepares the `frame` start of one scope."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+import types
+from dataclasses import dataclass
+
+import torch
+
+from saferepr._base import places
+from saferepr._base.errors import SafereprError
+from saferepr._base.interrupts import ours
+from saferepr._base.source_code import parse, source_of
+from saferepr._base.views import View
+from saferepr._inspect.evidence.recall import Scope, is_missing, leaves, recall
+from saferepr._inspect.evidence.sources import source_of as tensor_source
+from saferepr._replay.faultfile.manifest import FrameStart
+from saferepr._replay.faultfile.packing import Cargo, is_importable, pack
+from saferepr._replay.restart.environment import is_plain
+from saferepr._replay.restart.frame_code import instance_name
+from saferepr._replay.restart.outline import Outline, outline_of
+from saferepr._replay.restart.pauses import codes_in
+from saferepr._replay.restart.soundness import Flow, must_not_repeat
+from saferepr._watch.recorder.notes import UNKNOWN, Noter
+
+_MOST_STEPS = 200
+_LARGEST_SHOWN = 16 << 20
+_USES_GRADS = re.compile(r"\.grad\b|clip_grad|\.step\(")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A frame to replay: `scope` at the moment that counts, and its variables now, if it lives."""
+
+    scope: Scope
+    now: dict[str, object]
+    globals_then: dict[str, object]  # These are the globals that the culprit's call noted.
+    inclusive: bool = True  # It tells whether the last step itself may run.
+
+
+def _views(value: object) -> list[View]:
+    return [leaf for leaf in leaves(value) if type(leaf) is View]
+
+
+def _best(then: dict[str, object], now: dict[str, object]) -> dict[str, object]:
+    """The values then, and the present ones for what was not noted or has evidently not changed."""
+    values = dict(then)
+    for name, value in then.items():
+        if name in now and is_missing(value):
+            present = recall(Noter().note(now[name]))
+            if value is UNKNOWN or (_views(value) and _views(value) == _views(present)):
+                values[name] = now[name]
+    return values
+
+
+def _is_shown(value: object) -> bool:
+    """Whether a variable that the steps do not need is still worth having in the replay."""
+    if isinstance(value, torch.Tensor):
+        view = View.of(value)
+        is_small = view is not None and view.span <= _LARGEST_SHOWN
+        return is_small and tensor_source(value) not in ("uncomputed", "lost")
+    if any(view.span > _LARGEST_SHOWN for view in _views(value)):
+        return False
+    return not is_missing(value) and all(type(v) is View or is_plain(v) for v in leaves(value))
+
+
+def _is_gone(value: object) -> bool:
+    """A batch whose tensors on the device can be had is worth placeholders for the rest."""
+    return is_missing(value) and all(view.device.type == "cpu" for view in _views(value))
+
+
+def _inputs(outline: Outline, cut: int) -> set[str] | None:
+    flow = Flow(outline.steps[cut:])
+    if "super" in flow.inputs and (instance := instance_name(outline)):
+        flow.inputs |= {"__class__", instance}
+    return flow.inputs if flow.is_sound else None
+
+
+def _cuts(outline: Outline, values: dict[str, object]) -> dict[int, set[str]]:
+    """The steps from which the frame can run, earliest first, with the inputs of each."""
+    last = len(outline.steps) - 1
+    first = max(0, last - _MOST_STEPS)
+    for place in range(first, last):
+        if must_not_repeat(outline.steps[place].statement, values, outline.function is None):
+            first = place + 1
+    sound = {
+        cut: found for cut in range(first, last + 1) if (found := _inputs(outline, cut)) is not None
+    }
+    gone = {name for name, value in values.items() if _is_gone(value)}
+    return {cut: names for cut, names in sound.items() if not names & gone}
+
+
+def _was_edited(code: types.CodeType, source: str) -> bool:
+    """Whether the file has changed since saferepr was loaded, and no longer holds this code."""
+    try:
+        if os.path.getmtime(code.co_filename) < places.LOADED_AT or places.cell_name(
+            code.co_filename
+        ):
+            return False
+    except ours(OSError):
+        return False
+    if (tree := parse(source)) is None:
+        return True
+    return code not in codes_in(compile(tree, code.co_filename, "exec", dont_inherit=True))
+
+
+def _anchor() -> None:
+    """Pickled with a namespace as its globals, it brings along the dictionary that they share."""
+
+
+def _namespace_reference(namespace: dict[str, object]) -> object:
+    module = sys.modules.get(str(namespace.get("__name__")))
+    if (
+        module
+        and vars(module) is namespace
+        and getattr(module, "__file__", None)
+        and is_importable(module)
+    ):
+        return module
+    anchor = types.FunctionType(_anchor.__code__.replace(co_filename="<saferepr>"), namespace)
+    anchor.__module__ = "__main__"
+    return anchor
+
+
+def prepare_frame(candidate: Candidate, cargo: Cargo) -> FrameStart:
+    scope, code, location = candidate.scope, candidate.scope.code, candidate.scope.location
+    source, column = source_of(location.file), location.columns[0] if location.columns else None
+    if _was_edited(code, source):
+        raise SafereprError("its source was edited while the program ran")
+    outline = outline_of(source, code.co_name, code.co_firstlineno, location.line, column)
+    if outline is None or scope.globals is None:
+        raise SafereprError("its source cannot be found")
+    in_script = outline.function is None
+    local_names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    noted = {**candidate.globals_then, **scope.variables} if in_script else candidate.globals_then
+    global_values = {**scope.globals, **_best(noted, scope.globals)}
+    local_values = {} if in_script else _best(scope.variables, candidate.now)
+    values = {n: v for n, v in global_values.items() if n not in local_names} | local_values
+    if not (cuts := _cuts(outline, values)):
+        raise SafereprError("its inputs were gone by the time the error surfaced")
+    needed = set().union(*cuts.values()) & values.keys()
+    needed |= {name for name in candidate.globals_then if not is_missing(global_values[name])}
+    needed_locals = {name: value for name, value in local_values.items() if name in needed}
+    needed_globals = {name: global_values[name] for name in sorted(needed - local_names)}
+    own = {name: global_values[name] for name in scope.variables} if in_script else local_values
+    shown = {name: value for name, value in own.items() if name not in needed and _is_shown(value)}
+    steps = outline.steps[min(cuts) :]
+    text = "\n".join(ast.unparse(step.statement) for step in steps)
+    payload = _namespace_reference(scope.globals), needed_globals, needed_locals
+    headers = [item for step in steps for block in step.withs for item in block.items]
+    cargo.reach.add_statements([*headers, *(step.statement for step in steps)], scope.globals)
+    return {
+        "kind": "frame",
+        "location": {**location.to_dict(), "file": location.file},
+        "modes": cargo.modes,
+        "pickle": pack(cargo, payload, shown, with_grads=bool(_USES_GRADS.search(text))),
+        "first_line": code.co_firstlineno,
+        "column": column,
+        "cuts": list(cuts),
+        "inclusive": candidate.inclusive,
+    }

@@ -1,0 +1,101 @@
+"""What a program knew at import: its arguments, path and folder, and its modules' options."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import pathlib
+import sys
+import time
+import types
+from typing import Any, TypedDict
+
+from saferepr._base.interrupts import ignoring, ours
+from saferepr._base.places import Owner, owner_of
+
+MAIN = ("__main__", "__mp_main__")
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), pathlib.PurePath)
+_HOLDERS = (list, tuple, set, frozenset, dict, argparse.Namespace, types.SimpleNamespace)
+_MOST_ITEMS = 1000
+
+
+class Environment(TypedDict):
+    python: str
+    argv: list[str]
+    path: list[str]
+    folder: str | None
+    digests: dict[str, str | None]
+    time: float
+
+
+def users_modules() -> dict[str, types.ModuleType]:
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType
+        and isinstance(file := vars(module).get("__file__"), str)
+        and file.endswith(".py")
+        and os.path.isabs(file)
+        and owner_of(file) is Owner.USER
+    }
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def digest_of(file: str) -> str | None:
+    try:
+        return hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()
+    except ours(OSError):
+        return None
+
+
+def capture() -> Environment:
+    """No environment variables: they hold secrets, and fault files get passed around."""
+    try:
+        folder: str | None = os.getcwd()
+    except ours(OSError):
+        folder = None
+    files = {str(module.__file__) for module in users_modules().values()}
+    return {
+        "python": python_version(),
+        "argv": [str(argument) for argument in sys.argv],
+        "path": [os.path.join(folder or "", entry) for entry in sys.path if isinstance(entry, str)],
+        "folder": folder,
+        "digests": {file: digest_of(file) for file in sorted(files)},
+        "time": time.time(),
+    }
+
+
+def restore(environment: Environment) -> None:
+    sys.argv[:] = environment["argv"]
+    saved = [entry.rstrip(os.sep) or entry for entry in environment["path"]]
+    users = [entry for entry in saved if owner_of(os.path.join(entry, "_.py")) is Owner.USER]
+    # This Python's own packages come first: the saved ones may be built for another.
+    libraries = saved if environment["python"] == python_version() else []
+    sys.path[:] = dict.fromkeys([*users, *sys.path, *libraries])
+    with ignoring(OSError):  # The file may come from another machine.
+        os.chdir(environment.get("folder") or os.curdir)
+
+
+def edited_files(environment: Environment) -> list[str]:
+    digests = environment["digests"].items()
+    return [file for file, digest in digests if digest_of(file) not in (digest, None)]
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    cls = type(value)
+    if cls in _PLAIN or cls in (pathlib.PosixPath, pathlib.WindowsPath):
+        return True
+    if cls not in _HOLDERS or depth > 5:
+        return cls.__module__ == "torch" and cls.__name__ in ("dtype", "Size")
+    holder = getattr(value, "__dict__", value)
+    items = (
+        [*holder, *holder.values()]
+        if isinstance(holder, dict) and len(holder) <= _MOST_ITEMS
+        else holder
+    )
+    return len(items) <= 2 * _MOST_ITEMS and all(is_plain(item, depth + 1) for item in items)

@@ -1,0 +1,1 @@
+"""Running a fault file on the CPU."""

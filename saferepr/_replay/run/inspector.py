@@ -1,0 +1,184 @@
+"""Sees every operator of a replay: applies the table's rules, and follows values."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from saferepr._base import _torch
+from saferepr._base.hooking.untraced import untraced
+from saferepr._base.places import Location, users_location
+from saferepr._inspect.diagnosis.target import of_frame
+from saferepr._inspect.diagnosis.wording.rows import function_called_at
+from saferepr._replay.run.provenance import NonFinite, Taint, key_of, tensors_among
+from saferepr._replay.run.result import Origin
+from saferepr._replay.run.shadows import Shadows
+from saferepr._replay.run.span import SuspectStretch
+from saferepr._watch.operators.requirements import Breach, first_breach
+from saferepr._watch.operators.table import Operator, operators
+
+_READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+
+class InputChanged(BaseException):
+    """An earlier statement writes to one of the frame's inputs, and so has done it once already."""
+
+    def __init__(self, line: int) -> None:
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Finding:
+    operator: str
+    breach: Breach
+    stack: list[Location]
+    error: Exception
+    from_stand_in: bool
+    from_unsure: bool
+    in_span: bool
+    nan_origin: Origin | None
+    origin: Origin | None
+
+
+def _stack() -> list[Location]:
+    return of_frame(sys._getframe()).stack
+
+
+def _users_line() -> Location | None:
+    return users_location(_stack())
+
+
+def _by_name(
+    overload: _torch.Overload, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
+    names = (argument.name for argument in _torch.schema_of(overload).arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+class Inspector(TorchDispatchMode):
+    def __init__(self, follow_nan: bool, follow: float | None, span: SuspectStretch | None) -> None:
+        super().__init__()
+        self.stand_ins, self.unsure, self._span = Taint(), Taint(), span
+        self.non_finite = NonFinite() if follow_nan else None
+        self.shadows = None if follow is None else Shadows(follow)
+        self.finding: Finding | None = None
+        self.latest: Finding | None = None
+        self.used_random = False
+        self.inputs: set[int] = set()
+        # This is the replayed frame's code, and the line before which its inputs must not change.
+        self.protected: tuple[CodeType, int] | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and importing Dynamo takes seconds.
+
+    def __torch_dispatch__(
+        self,
+        func: _torch.Overload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        return untraced(self._run, func, args, kwargs or {})
+
+    def _run(
+        self, overload: _torch.Overload, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        operator = operators().get(overload)
+        if not operator and _torch.has_kernel(overload, "CompositeImplicitAutograd"):
+            with self:  # Under inference mode, composites arrive whole.
+                return overload.decompose(*args, **kwargs)
+        # This one only hands on a tensor that Python has made from numbers.
+        if overload.is_view and overload is not torch.ops.aten.lift_fresh.default:
+            return overload(*args, **kwargs)
+        with _torch.NoTorchFunction():
+            if operator:
+                self._check(operator, args, kwargs)
+            given = [*args, *kwargs.values()]
+            inputs, written = tensors_among(given), self._written(overload, args, kwargs)
+            inherited = self.non_finite.inherited(inputs) if self.non_finite else None
+            self.used_random |= torch.Tag.nondeterministic_seeded in overload.tags and (
+                "attention" not in str(overload)
+            )
+            carried = None
+            if self.shadows:
+                carried = self.shadows.carried(overload, _by_name(overload, args, kwargs))
+            result = overload(*args, **kwargs)
+            outputs = tensors_among([result]) + written
+            for taint in (self.stand_ins, self.unsure):
+                taint.follow(overload, inputs, outputs)
+            if self.non_finite:
+                scalars = [value for value in given if isinstance(value, float)]
+                self.non_finite.follow(overload, scalars, inherited, inputs, outputs, _users_line)
+            if self.shadows and "empty" not in overload.name():
+                for output in {id(tensor): tensor for tensor in outputs}.values():
+                    self.shadows.follow(output, carried, _users_line)
+        return result
+
+    def _written(
+        self, overload: _torch.Overload, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> list[torch.Tensor]:
+        schema = _torch.schema_of(overload)
+        if not schema.is_mutable:
+            return []
+        given = _by_name(overload, args, kwargs)
+        written = tensors_among(
+            given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
+        )
+        if self.protected and not self.inputs.isdisjoint(map(key_of, written)):
+            code, last_line = self.protected
+            for position in of_frame(sys._getframe()).positions:
+                if position.frame.f_code is code and position.location.line < last_line:
+                    raise InputChanged(position.location.line)
+        return written
+
+    def _check(
+        self, operator: Operator, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        breach = first_breach(operator.requirements(operator.bind(args, kwargs)))
+        in_span = self._span is None or self._span.holds(_stack())
+        if breach is None:
+            return
+        name, operand = operator.rule.name, breach.requirement.tensor
+        function = function_called_at(stack[-1]) if (stack := _stack()) else None
+        error: Exception = RuntimeError(breach.headline(function or name))
+        doubts = self.stand_ins.affect(operand), self.unsure.affect(operand)
+        blemish = self.non_finite.blemish_of(operand) if self.non_finite else None
+        nan_origin = origin = blemish.origin if blemish else None
+        if not origin and self.shadows and self.shadows.value == breach.value:
+            origin = self.shadows.origin_of(operand, breach.position or [])
+        if operator.rule.cpu_checks:
+            try:
+                operator.overload(*args, **kwargs)
+            except (IndexError, RuntimeError) as refusal:
+                said = str(refusal).partition("\n")[0]
+                error = type(refusal)(f"{said} ({error})")
+        self.latest = Finding(name, breach, stack, error, *doubts, in_span, nan_origin, origin)
+        self.finding = self.finding or self.latest
+        raise error
+
+
+class HostReads(TorchFunctionMode):
+    """Notices the reads of a doubtful input that go around the dispatcher."""
+
+    def __init__(self, *taints: Taint) -> None:
+        super().__init__()
+        self._taints = taints
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        for taint in self._taints if func in _READS_VALUES else ():
+            taint.steered = untraced(taint.affect, args[0])
+        return func(*args, **kwargs or {})

@@ -1,0 +1,185 @@
+"""The user's project as a replay finds it: perhaps at another path, and perhaps edited."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import functools
+import os
+import re
+import tokenize
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+from saferepr._base.interrupts import ignoring
+from saferepr._base.places import Location, short_path
+from saferepr._base.source_code import parse
+from saferepr._replay.faultfile.manifest import FrameStart, Manifest
+from saferepr._replay.restart import environment
+from saferepr._replay.restart.edited_outline import edited_outline
+from saferepr._replay.restart.outline import Outline, outline_of
+from saferepr._replay.restart.pauses import functions_in
+from saferepr._replay.restart.revision import Revision
+
+_SAME_FILE = 0.5
+
+
+def _text_of(file: str) -> str | None:
+    with ignoring(OSError, SyntaxError, ValueError), tokenize.open(file) as source:
+        return source.read()
+    return None
+
+
+class Project:
+    """It rewrites the manifest in place, so that its paths and lines are today's."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._old_root = _moved_root(manifest)
+        self._new_root = os.getcwd()
+        if self._old_root:
+            _rewrite_paths(manifest, self._moved)
+        self._saved_sources = dict(manifest["sources"])
+        now = {file: _text_of(file) for file in self._saved_sources}
+        self.revisions = {
+            file: Revision(file, self._saved_sources[file], text)
+            for file, text in now.items()
+            if text is not None and self._is_edited(file, text, manifest)
+        }
+        self.edited = sorted({*environment.edited_files(manifest["environment"]), *self.revisions})
+        self._saved_lines = {id(start): start["location"]["line"] for start in manifest["starts"]}
+        for place in _places_in(manifest):
+            if revision := self.revisions.get(place["file"]):
+                place["line"] = revision.line_of(place["line"])
+
+    def _is_edited(self, file: str, text: str, manifest: Manifest) -> bool:
+        # The saved text has its secrets blanked out, so a digest is the better judge.
+        if (digest := manifest["environment"]["digests"].get(file)) is not None:
+            return environment.digest_of(file) != digest
+        return text.rstrip() != self._saved_sources[file].rstrip()
+
+    def _moved(self, path: str) -> str:
+        root = self._old_root
+        if not (root and re.match(rf"{re.escape(root)}([\\/]|$)", path)):
+            return path
+        return os.path.join(self._new_root, *re.split(r"[\\/]", path[len(root) + 1 :])).rstrip(
+            os.sep
+        )
+
+    def outline_of(self, start: FrameStart, cut: int) -> Outline:
+        """It has only the steps from `cut` on."""
+        file, function = start["location"]["file"], start["location"]["function"]
+        source, line = self._saved_sources.get(file, ""), self._saved_lines[id(start)]
+        if (
+            saved := outline_of(source, function, start["first_line"], line, start["column"])
+        ) is None:
+            raise LookupError("its source is not in the file")
+        if (revision := self.revisions.get(file)) is None:
+            return replace(saved, steps=saved.steps[cut:])
+        if (edited := edited_outline(saved, cut, revision, function, start["first_line"])) is None:
+            raise LookupError("its function has been edited beyond recognition")
+        return edited
+
+    def code_now(self, code: CodeType) -> CodeType:
+        """For code that was saved by value, as that of the main script is."""
+        file = self._moved(code.co_filename)
+        if (revision := self.revisions.get(file)) and (
+            edited := revision.code_for(code)
+        ) is not code:
+            return edited
+        return code if file == code.co_filename else _renamed(code, file)
+
+    @functools.cached_property
+    def edited_statements(self) -> list[Location]:
+        """Of a file whose old text was not saved, any function may have been edited."""
+        found = [at for revision in self.revisions.values() for at in revision.edited_statements()]
+        for file in set(self.edited) - set(self.revisions):
+            tree = parse(_text_of(file) or "")
+            functions = (
+                [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)] if tree else []
+            )
+            firsts = (f.body[bool(ast.get_docstring(f) and f.body[1:])] for f in functions)
+            found += [Location(file, first.lineno, "") for first in firsts]
+        return found
+
+    @property
+    def changes_constants(self) -> bool:
+        is_unknown = len(self.edited) > len(self.revisions)
+        return is_unknown or any(each.changed_constants() for each in self.revisions.values())
+
+    def is_set_by_an_edit(self, file: str, name: str) -> bool:
+        if revision := self.revisions.get(file):
+            return name in revision.changed_constants()
+        return (
+            file in self.edited
+            and name in Revision(file, "", _text_of(file) or "").changed_constants()
+        )
+
+    def bring_up_to_date(self) -> None:
+        for file in self.revisions:
+            for namespace in {
+                id(f.__globals__): f.__globals__ for f in functions_in(file)
+            }.values():
+                self.update_globals(namespace, file)
+
+    def update_globals(self, namespace: dict[str, object], file: str) -> None:
+        """Gives a script's saved globals what an edit added: constants, imports and functions."""
+        if revision := self.revisions.get(file):
+            namespace.update(revision.changed_constants())
+            for statement in revision.definitions():
+                defined: dict[str, object] = {}
+                with ignoring(Exception):  # The replay will say what is missing, if it matters.
+                    exec(compile(ast.Module([statement], []), file, "exec"), namespace, defined)
+                namespace.update(defined | namespace)
+
+    def syntax_error(self) -> str | None:
+        for file in self.edited:
+            try:
+                compile(_text_of(file) or "", file, "exec", dont_inherit=True)
+            except SyntaxError as error:
+                return f"{short_path(file)}:{error.lineno} has a syntax error: {error.msg}"
+        return None
+
+
+def _moved_root(manifest: Manifest) -> str | None:
+    """The saved folder for which the working folder stands, if the saved files are gone."""
+    sources = {
+        file: text for file, text in manifest["sources"].items() if file not in manifest["cells"]
+    }
+    if any(map(os.path.exists, sources)):
+        return None
+    for file, saved in sources.items():
+        for separator in re.finditer(r"[\\/]", file):
+            here = _text_of(os.path.join(*re.split(r"[\\/]", file[separator.end() :])))
+            # Another project may have a train.py too.
+            if here and _likeness(saved, here) >= _SAME_FILE and separator.start():
+                return file[: separator.start()]
+    return None
+
+
+def _renamed(code: CodeType, file: str) -> CodeType:
+    constants = [_renamed(c, file) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.replace(co_filename=file, co_consts=tuple(constants))
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one.splitlines(), other.splitlines()).ratio()
+
+
+def _places_in(value: object) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and value.keys() == {"file", "line", "function"}:
+        yield from [value] if isinstance(value["line"], int) else []
+    elif isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _places_in(item)
+
+
+def _rewrite_paths(manifest: Manifest, moved: Callable[[str], str]) -> None:
+    for place in _places_in(manifest):
+        place["file"] = moved(place["file"])
+    saved = manifest["environment"]
+    manifest["sources"] = {moved(file): text for file, text in manifest["sources"].items()}
+    saved["digests"] = {moved(file): digest for file, digest in saved["digests"].items()}
+    saved["path"] = [moved(entry) for entry in saved["path"]]
+    saved["folder"] = moved(saved.get("folder") or "")

@@ -1,0 +1,131 @@
+"""What came of a replay, for programs and for people. Needs no torch."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict, cast
+
+from saferepr._base.places import Location, Place, short_path, users_location
+from saferepr._base.text import listed, one_line, printable
+from saferepr._inspect.diagnosis.diagnosis import Row, row_lines
+
+Outcome = Literal["reproduced", "passed", "other-error", "unsupported", "running"]
+
+
+class ErrorDict(TypedDict):
+    type: str
+    message: str
+    stack: list[Place]
+
+
+class OriginDict(TypedDict):
+    location: Place | None
+    input: str | None
+
+
+class ResultDict(TypedDict):
+    outcome: Outcome
+    start: str | None
+    error: ErrorDict | None
+    inputs: dict[str, str]
+    nan_origin: OriginDict | None
+    origin: OriginDict | None
+    edited: list[str]
+    stand_ins: list[str]
+    notes: list[str]
+
+
+class Delivery(ResultDict):
+    """What the child hands to its parent, or to an editor."""
+
+    text: str
+    stops: bool  # There is a place to stop at.
+    attached: bool  # The child has a debugger, and will stop there.
+
+
+def public_part(delivery: ResultDict) -> ResultDict:
+    kept = {key: value for key, value in delivery.items() if key in ResultDict.__annotations__}
+    return cast(ResultDict, copy.deepcopy(kept))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The line that made a value, or else the input that already held it."""
+
+    location: Location | None = None
+    input: str | None = None
+    detail: str | None = None
+
+    def to_dict(self) -> OriginDict:
+        return {"location": self.location.to_dict() if self.location else None, "input": self.input}
+
+
+@dataclass
+class Result:
+    outcome: Outcome
+    notes: list[str] = field(default_factory=list)
+    start: str | None = None
+    title: str | None = None
+    error: BaseException | None = None
+    stack: list[Location] = field(default_factory=list)
+    inputs: dict[str, str] = field(default_factory=dict)
+    stand_ins: list[str] = field(default_factory=list)
+    nan_origin: Origin | None = None
+    origin: Origin | None = None
+    bad_value: str = "NaN or infinity"
+    edited: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> ResultDict:
+        stack = [location.to_dict() for location in self.stack]
+        error = ErrorDict(type=type(self.error).__name__, message=str(self.error), stack=stack)
+        return {
+            "outcome": self.outcome,
+            "start": self.start,
+            "error": error if self.error else None,
+            "inputs": self.inputs,
+            "nan_origin": self.nan_origin.to_dict() if self.nan_origin else None,
+            "origin": self.origin.to_dict() if self.origin else None,
+            "edited": self.edited,
+            "stand_ins": self.stand_ins,
+            "notes": self.notes,
+        }
+
+    def delivery(self, stops: bool = False, attached: bool = False) -> Delivery:
+        return {**self.to_dict(), "text": str(self), "stops": stops, "attached": attached}
+
+    def __str__(self) -> str:
+        headline = f"saferepr replay: {self.outcome}"
+        blocks = [
+            [f"{headline}, from {self.title}" if self.title else headline],
+            [f"  {line}" for line in self._excerpt()],
+            row_lines(self._rows()),
+        ]
+        return printable("\n\n".join("\n".join(block) for block in blocks if block))
+
+    def _excerpt(self) -> list[str]:
+        user = users_location(self.stack)
+        lines = [str(user), f"  {user.text.strip()}"] if user else []
+        if self.error:
+            lines.append(one_line(f"{type(self.error).__name__}: {self.error}", 600))
+        return lines
+
+    def _rows(self) -> list[Row]:
+        rows = []
+        if (origin := self.origin or self.nan_origin) and origin.location:
+            rows.append(Row("origin", f"{self.bad_value} first appears at {origin.location.short}"))
+            rows += [Row("", f"  {text}")] if (text := origin.location.text.strip()) else []
+        elif origin:
+            rows.append(Row("origin", f"{origin.input} already held {self.bad_value}"))
+        rows += [Row("", origin.detail)] if origin and origin.detail else []
+        rows += [Row("edited", listed([*map(short_path, self.edited)]))] if self.edited else []
+        by_source: dict[str, list[str]] = {}
+        for path, source in self.inputs.items():
+            if path not in self.stand_ins:
+                by_source.setdefault(source, []).append(path)
+        rows += [Row("inputs", f"{s}: {listed(paths, 4)}") for s, paths in by_source.items()]
+        return rows + [Row("note", note) for note in self.notes]
+
+
+def unsupported(*reasons: str) -> Result:
+    return Result("unsupported", list(reasons))

@@ -1,0 +1,231 @@
+"""Judges an attempt against the diagnosed fault, and says what differed."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+
+import torch
+
+from saferepr._base.places import Location, users_location
+from saferepr._base.text import listed, one_line, size_text
+from saferepr._inspect.diagnosis.diagnosis import json_number
+from saferepr._inspect.diagnosis.target import of_traceback
+from saferepr._inspect.display.numbers import number_text
+from saferepr._replay.faultfile.loading import NotInThisTorchError
+from saferepr._replay.faultfile.manifest import Manifest, Start, kind_of_fault
+from saferepr._replay.faultfile.proof import operand_digest
+from saferepr._replay.run.attempt import Attempt
+from saferepr._replay.run.inspector import Finding
+from saferepr._replay.run.result import Origin, Outcome, Result
+from saferepr._replay.run.span import is_at
+from saferepr._replay.run.triton_bounds import KernelError, TooSlowError
+
+# Torch has no class or code for these errors, so their texts are all that tells them apart.
+_NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype")
+_KNOWN = ("bad-operand", "kernel-fault")
+
+
+def _lacks_a_kernel(error: BaseException) -> bool:
+    return isinstance(error, NotInThisTorchError) or bool(_NO_KERNEL.search(str(error)))
+
+
+def _same_value(found: float, wanted: float | str | None) -> bool:
+    if isinstance(found, float) and isinstance(wanted, float):
+        return math.isclose(found, wanted, rel_tol=1e-3)  # The CPU rounds differently.
+    return json_number(found) == wanted
+
+
+def _is_the_fault(finding: Finding, manifest: Manifest) -> bool:
+    diagnosis = manifest["diagnosis"]
+    if diagnosis is None or finding.from_stand_in or _rests_on_unsure_values(finding, manifest):
+        return False
+    if diagnosis["kind"] == "unknown":
+        return finding.in_span
+    is_on_the_way = any(is_at(line, diagnosis["user"]) for line in finding.stack)
+    if diagnosis["kind"] == "kernel-fault":
+        return is_on_the_way
+    if not _same_value(finding.breach.value, diagnosis.get("value")):
+        return False
+    if manifest.get("in_graph"):  # The compiler has other operators, and knows fewer lines.
+        return is_on_the_way
+    is_on_the_line = is_at(users_location(finding.stack), diagnosis["user"])
+    return is_on_the_line and finding.operator == diagnosis.get("operator")
+
+
+def _is_the_kernels_fault(error: BaseException, attempt: Attempt) -> bool:
+    diagnosis, inspector = attempt.file.manifest["diagnosis"], attempt.inspector
+    if not (isinstance(error, KernelError) and diagnosis and diagnosis["kind"] == "kernel-fault"):
+        return False
+    taints = inspector.stand_ins, inspector.unsure
+    is_in_doubt = any(taint.affect(tensor) for taint in taints for tensor in error.read)
+    return not is_in_doubt and any(is_at(line, diagnosis["user"]) for line in stack_of(attempt))
+
+
+def _rests_on_unsure_values(finding: Finding, manifest: Manifest) -> bool:
+    """It does not if the operand has come out exactly as the device had it."""
+    digest = manifest.get("operand_digest")
+    return finding.from_unsure and digest != operand_digest(finding.breach.values)
+
+
+def may_be_the_fault(attempt: Attempt) -> bool:
+    """Whether only unsure inputs keep it from being a reproduction."""
+    finding, manifest = attempt.inspector.finding, attempt.file.manifest
+    if finding is None or not _rests_on_unsure_values(finding, manifest):
+        return False
+    return _is_the_fault(replace(finding, from_unsure=False), manifest)
+
+
+def error_of(attempt: Attempt) -> BaseException | None:
+    """A broken rule counts even if the user's code caught or replaced its error."""
+    return attempt.inspector.finding.error if attempt.inspector.finding else attempt.error
+
+
+def stack_of(attempt: Attempt) -> list[Location]:
+    if finding := attempt.inspector.finding:
+        return finding.stack
+    return of_traceback(attempt.error.__traceback__).stack if attempt.error else []
+
+
+def outcome_of(attempt: Attempt) -> Outcome:
+    finding, error = attempt.inspector.finding, error_of(attempt)
+    if finding:
+        is_fault = _is_the_fault(finding, attempt.file.manifest)
+        return "reproduced" if is_fault else "other-error"
+    if error is None:
+        return "passed"
+    if _is_the_kernels_fault(error, attempt):
+        return "reproduced"
+    is_beyond_it = not attempt.loaded or _lacks_a_kernel(error) or isinstance(error, TooSlowError)
+    return "unsupported" if is_beyond_it else "other-error"
+
+
+def title_of(start: Start) -> str:
+    return f"the {start['kind']} at {Location.of(start['location']).short}"
+
+
+def summary_of(attempt: Attempt) -> str:
+    """Why the search went on past this attempt."""
+    finding, error, title = attempt.inspector.finding, error_of(attempt), title_of(attempt.start)
+    if error is None:
+        return f"{title} passed{_because(attempt)}"
+    if finding and finding.from_stand_in:
+        return f"{title} broke a rule, but on values that come from a stand-in"
+    if finding and not finding.in_span:
+        return f"{title} broke a rule, but the device did not stop at this call"
+    if finding and _rests_on_unsure_values(finding, attempt.file.manifest):
+        return f"{title} broke a rule, but on unsure values"
+    verb = "raised" if attempt.loaded else "could not be loaded:"
+    return f"{title} {verb} {one_line(f'{type(error).__name__}: {error}')}"
+
+
+def _because(attempt: Attempt) -> str:
+    found = differences(attempt)
+    return f" ({'; '.join(found)})" if found else ""
+
+
+def differences(attempt: Attempt) -> list[str]:
+    manifest, found = attempt.file.manifest, []
+    if attempt.stand_ins:
+        found.append("it ran on stand-ins")
+    if attempt.inspector.used_random:
+        found.append("the CPU draws other random numbers")
+    if attempt.start["modes"]["autocast"] or any("16" in t["dtype"] for t in manifest["tensors"]):
+        found.append("half precision rounds differently on the CPU")
+    if any("cache" in path.lower() or "past_key" in path for path in attempt.inputs):
+        found.append("the call may already have extended its cache")
+    if str(manifest.get("torch")).partition("+")[0] != torch.__version__.partition("+")[0]:
+        found.append(f"the file is from torch {manifest.get('torch')}")
+    return found
+
+
+def _why_it_passed(attempt: Attempt) -> list[str]:
+    kind = kind_of_fault(attempt.file.manifest)
+    notes = [f"what differed: {'; '.join(found)}"] if (found := differences(attempt)) else []
+    if kind == "device-mismatch":
+        return ["a CPU run cannot show a device mismatch: every tensor is on the CPU"]
+    if kind == "kernel-fault":
+        return [*notes, "a race, or a kernel that has changed its own inputs, does not repeat here"]
+    if kind == "unknown":
+        return [
+            "a CPU run cannot show a fault inside a custom kernel, nor one in an earlier iteration",
+            *notes,
+            "try CUDA_LAUNCH_BLOCKING=1, or `saferepr run --mode guard` without torch.compile",
+        ]
+    if kind is None:
+        return ["there was no fault to reproduce", *notes]
+    return [*notes, "`saferepr run --mode guard` stops at the culprit with every tensor intact"]
+
+
+def _notes(attempt: Attempt, outcome: str) -> list[str]:
+    manifest, error, notes = attempt.file.manifest, error_of(attempt), []
+    if over := [
+        path for path in attempt.stand_ins if attempt.inputs[path] not in ("lost", "uncomputed")
+    ]:
+        budget = size_text(manifest.get("budget", 0))
+        notes.append(f"stand-ins (zeros) for what exceeded the budget of {budget}: {listed(over)}")
+    if absent := [path for path in attempt.stand_ins if path not in over]:
+        notes.append(f"stand-ins (zeros) for what was lost or never computed: {listed(absent)}")
+    if unsure := [path for path, source in attempt.inputs.items() if source == "unsure"]:
+        notes.append(f"unsure inputs, which may hold leftovers: {listed(unsure)}")
+    if attempt.placeholders:
+        notes.append(f"placeholders were used for: {listed(attempt.placeholders)}")
+    if error and _lacks_a_kernel(error):
+        notes.append(
+            "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
+        )
+    if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) in _KNOWN:
+        caveats = "; ".join(differences(attempt))
+        doubt = f"the edit may fix this input, but {caveats}"
+        return [*notes, doubt if caveats else "the edit fixes this input"]
+    if outcome == "reproduced" and attempt.edits_run:
+        notes.append("the edited code has run, and still has the fault")
+    if outcome == "passed":
+        return notes + _why_it_passed(attempt)
+    if outcome == "other-error" and manifest["diagnosis"]:
+        notes.append(_why_it_is_another(attempt))
+    return notes
+
+
+def _why_it_is_another(attempt: Attempt) -> str:
+    if (finding := attempt.inspector.finding) and not finding.in_span:
+        return "this is not the fault: the device did not stop at this call"
+    if may_be_the_fault(attempt):
+        return "this may be the fault, or only leftovers: the value comes from unsure inputs"
+    return f"this is not the diagnosed fault{_because(attempt)}"
+
+
+def result_of(attempt: Attempt) -> Result:
+    error, outcome = error_of(attempt), outcome_of(attempt)
+    finding = attempt.inspector.finding
+    return Result(
+        outcome=outcome,
+        notes=_notes(attempt, outcome),
+        start=attempt.start["kind"],
+        title=title_of(attempt.start),
+        error=error,
+        stack=stack_of(attempt),
+        inputs=attempt.inputs,
+        stand_ins=attempt.stand_ins,
+        nan_origin=_nan_origin(attempt),
+        origin=None if not finding or _is_in_doubt(finding, attempt) else finding.origin,
+        bad_value=_bad_value(finding),
+    )
+
+
+def _bad_value(finding: Finding | None) -> str:
+    if finding is None or finding.nan_origin:
+        return "NaN or infinity"
+    return f"the value {number_text(finding.breach.value, finding.breach.values.dtype)}"
+
+
+def _is_in_doubt(finding: Finding, attempt: Attempt) -> bool:
+    return finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
+
+
+def _nan_origin(attempt: Attempt) -> Origin | None:
+    finding, non_finite = attempt.inspector.finding, attempt.inspector.non_finite
+    if finding is None:
+        return non_finite.first.origin if non_finite and non_finite.first else None
+    return None if _is_in_doubt(finding, attempt) else finding.nan_origin

@@ -1,0 +1,1 @@
+"""What runs while the program is healthy."""

@@ -1,0 +1,56 @@
+"""What the other layers may ask of the recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from saferepr._base.places import Location
+from saferepr._watch.device.interface import Lane, Witness
+from saferepr._watch.recorder.call import Call, KernelCall, Launch
+
+# This is the recorder's name in messages about its own failures.
+WATCHING = "watching operators"
+
+# It returns the error to raise in place of a launch, if there is one.
+Guard = Callable[[Launch], Exception | None]
+
+
+@dataclass(slots=True, eq=False)
+class MarkedCall:
+    """Its moments are counts of the device's allocations, or None where those cannot be had."""
+
+    call: Call | KernelCall
+    order: int
+    lane: Lane
+    stream: int
+    opening_mark: int
+    witnesses: list[Witness]
+    started: int | None
+    ended: int | None = None
+
+    @property
+    def is_left(self) -> bool:
+        return self.lane.reached() > self.opening_mark
+
+    @property
+    def is_entered(self) -> bool:
+        """Whether the device stands between its two marks."""
+        return self.lane.reached() == self.opening_mark
+
+
+class Recorder(Protocol):
+    is_on: bool
+
+    def start(self, guard: Guard | None) -> None:
+        """Put marks around every call that has a rule, and note its operands and its stack."""
+
+    def stop(self) -> None:
+        """Let calls pass. What has been noted stays."""
+
+    def calls(self) -> list[MarkedCall]:
+        """In launch order: the last call that each lane has left, and all that came after."""
+
+    def marked_places(self) -> set[Location]:
+        """Every line outside torch that has made a call with marks."""

@@ -1,0 +1,131 @@
+import html
+import io
+import textwrap
+import tracemalloc
+
+import pytest
+from support import ROOT
+
+from saferepr._hosts.cli.log import explanation_of as explain
+
+PLACE = "/pytorch/aten/src/ATen/native/cuda/"
+THREAD = "block: [0,0,0], thread: [{},0,0] Assertion"
+LOG = "".join(
+    f"{PLACE}Loss.cu:245: nll_loss_forward_reduce_cuda_kernel_2d: {THREAD.format(n)} "
+    "`t >= 0 && t < n_classes` failed.\n"
+    for n in range(32)
+)
+LOG += (
+    "Traceback (most recent call last):\nRuntimeError: CUDA error: device-side assert triggered\n"
+)
+
+
+def explained(text, encoding="utf-8"):
+    return explain(io.BytesIO(text.encode(encoding)))
+
+
+def test_repeated_lines_are_collapsed_and_explained(programs):
+    assert programs.python("-m", "saferepr", "explain", stdin=LOG).out == (
+        "saferepr: this log shows a fault: device-side assert triggered\n\n"
+        "  assertion `t >= 0 && t < n_classes`\n"
+        "  seen      32 times, in Loss.cu\n"
+        "  from      cross_entropy or nll_loss\n"
+        "  requires  every target from 0 to the number of classes minus 1, or equal to ignore_index\n\n"
+        "  note      kernels run late, so the traceback's line is often not at fault\n"
+        "  next      saferepr run your_script.py    (looks for the line and the value)\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "encoding"),
+    [
+        (lambda line: f"12:00:01 | {line}", "utf-8"),
+        (lambda line: f"\x1b[31m{line.replace('Assertion', chr(27) + '[1mAssertion')}", "utf-8"),
+        (lambda line: line.replace("\n", "\r\n"), "utf-16"),
+        (lambda line: line, "utf-16-le"),
+        (lambda line: line, "utf-8-sig"),
+        (lambda line: f"époque 3\r{line}", "cp1252"),
+        (lambda line: line.replace(" && ", " &&\r\n"), "utf-16"),
+        (lambda line: f"<span class='x'>{html.escape(line)}</span><br>", "utf-8"),
+        (lambda line: html.escape(line).replace(" `", "").replace("` ", ""), "utf-8"),
+    ],
+)
+def test_prefixes_colours_and_encodings_change_nothing(change, encoding):
+    assert explained("".join(map(change, LOG.splitlines(True))), encoding) == explained(LOG)
+
+
+def test_lines_may_be_wrapped_at_any_width():
+    for width in range(1, 130):
+        cut = (LOG[at : at + width].strip(" ") for at in range(0, len(LOG), width))
+        assert explained("\n".join(cut)) == explained(LOG), width
+        assert explained(textwrap.fill(LOG, width)) == explained(LOG), width
+
+
+CURRENT = (
+    "[CUDA_KERNEL_ASSERT] /a/Repeat.cu:20: compute_cuda_kernel: block: [0,0,0], thread: [12,0,0]: "
+    "Assertion failed: `result_size == cumsum_ptr[size - 1]`: Invalid input! In `repeat_interleave`"
+)
+
+
+@pytest.mark.parametrize(
+    ("extra", "advice"),
+    [
+        ("", "saferepr run your_script.py"),
+        ("[rank1]:", "SAFEREPR_AUTO=1"),
+        ('File "C:\\Users\\me\\train.py", line 3', "--mode guard"),
+        ("Cell In[4], line 2", "%load_ext saferepr"),
+        ("RuntimeError: HIP error: unspecified launch failure", "cannot watch on ROCm"),
+        ("see https://pytorch.org/docs/ for more", "saferepr run your_script.py"),
+    ],
+)
+def test_the_next_step_fits_the_platform(extra, advice):
+    text = explained(f"{extra}\n{CURRENT}")
+    assert "`result_size == cumsum_ptr[size - 1]`" in text and "1 time, in Repeat.cu" in text
+    assert advice in text
+
+
+ROWS = (ROOT / "tests/hardware/operators.txt").read_text().splitlines()
+PRINTED = {row.split(" | ")[3]: row.split(" | ")[0] for row in ROWS if row.count(" | ") == 3}
+
+
+@pytest.mark.parametrize("printed", PRINTED)
+def test_every_assertion_that_a_gpu_printed_is_known(printed):
+    file, _, condition = printed.partition(":")
+    text = explained(
+        f"{PLACE}{file}:1: operator(): {THREAD.format(0)} `{condition.strip()}` failed."
+    )
+    assert "  requires  " in text, text
+
+
+@pytest.mark.parametrize(
+    ("log", "said"),
+    [
+        (f"C:\\w\\Indexing.cu:703: {THREAD.format(0)} `srcIndex < srcSelectDimSize` failed.", "nn.Embedding"),
+        (f"ClassNLLCriterion.cu:105: void k(Dtype *) [with Dtype = float]: {THREAD.format(0)} `t >= 0 && t < n_classes` failed.", "nll_loss"),
+        ("hip/IndexKernel.hip:94: operator(): Device-side assertion `-sizes[i] <= index' failed.", "x[indices]"),
+        (f"TensorCompare.cu:112: k: {THREAD.format(0)} `probability tensor contains either `inf`, `nan` or element < 0` failed.", "multinomial"),
+        (f"my_op.cu:7: k: {THREAD.format(0)} `n < 4` failed.", "a kernel that saferepr does not know"),
+        ("RuntimeError: cuda runtime error (59) : device-side assert triggered at x.cu:1", "has no assertion line"),
+        ("RuntimeError: cuda runtime error (77) : an illegal memory access was encountered", "an illegal memory access"),
+        ("HIP error: unspecified launch failure", "on ROCm, that is a device-side assert"),
+        ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", "may show a fault in disguise"),
+        ("Unable to get repr for <class 'torch.Tensor'>", "may show a fault in disguise"),
+        ("Expected all tensors to be on the same device, but found", "a device mismatch"),
+        ("CUDA error: out of memory\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.", "none found"),
+        ("Assertion `input_val >= zero && input_val <= one` failed.", "nn.BCELoss"),
+        ("AssertionError: Assertion `x` failed", "none found"),
+        ("", "none found"),
+    ],
+)  # fmt: skip
+def test_old_new_windows_and_disguised_wordings(log, said):
+    assert said in explained(log)
+
+
+def test_a_long_log_without_line_ends_is_read_in_flat_memory(tmp_path):
+    with open(tmp_path / "long.log", "w+b") as log:
+        log.write(b"loss 0.123 " * 1_000_000 + LOG.encode() * 500)
+        log.seek(0)
+        tracemalloc.start()
+        text = explain(log)
+    assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    assert "16000 times" in text

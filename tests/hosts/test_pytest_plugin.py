@@ -1,0 +1,46 @@
+import pytest
+
+TESTS = """
+x, bad = torch.ones(3).cuda(), torch.tensor([7]).cuda()
+def test_before():
+    assert x.sum().item() == 3
+def test_guilty():
+    x[bad]
+def test_after():
+    assert x.sum().item() == 3
+"""
+
+
+def run(programs, *flags, source=TESTS, **header):
+    script = programs.write(source, "test_model.py", **header)
+    plugins = ["-p", "saferepr._hosts.pytest_plugin"]
+    return programs.python(
+        "-m", "pytest", *plugins, *flags, script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
+
+
+@pytest.mark.cuda
+def test_the_report_goes_on_the_guilty_test_and_the_run_stops(programs):
+    done = run(programs, "--saferepr")
+    failure = done.out.partition("_ test_guilty _")[2]
+    assert "saferepr: index 7 is out of range" in failure and "saferepr replay" in failure
+    assert "test_model.py::test_guilty killed the CUDA context" in done.out
+    assert done.status == 1 and "1 failed, 1 passed" in done.out and "saferepr" not in done.err
+
+
+@pytest.mark.cuda
+def test_with_guard_the_run_goes_on(programs):
+    done = run(programs, "--saferepr=guard")
+    assert "BadOperandError: index 7" in done.out and "1 failed, 2 passed" in done.out
+    assert "saferepr" not in done.err
+
+
+def test_without_the_flag_it_does_nothing_and_imports_no_torch(programs):
+    source = """
+        import sys
+        def test_nothing_is_loaded():
+            assert "saferepr._hosts.pytest_plugin" in sys.modules
+            assert {"torch", "saferepr._hosts.session.installation"}.isdisjoint(sys.modules)
+    """
+    done = programs.python("-m", "pytest", programs.write(source, "test_plain.py", header=""))
+    assert done.status == 0, done.out
