@@ -10,26 +10,32 @@ import torch
 
 from saferepr._base.text import listed
 from saferepr._base.views import Read, View, host_bytes
+from saferepr._base.walking import Member, Walk, is_a, members
 from saferepr._inspect.checkpoint.archive import Archive, StoredTensor
 from saferepr._inspect.cpu_copies.recover import is_broken
 from saferepr._inspect.evidence import sources
 from saferepr._watch.device.interface import UnreadableError
 
 _PIECE = 32 << 20
+_MOST_ITEMS = 2_000_000
 _PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size)
 _LEFT_OUT = object()
 
 
-def views_in(value: object) -> Iterator[View]:
-    if isinstance(value, torch.Tensor):
-        yield from [view] if (view := View.of(value)) else []
-    elif isinstance(value, (dict, list, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from views_in(item)
+def views_in(states: object) -> Iterator[View]:
+    for reached in Walk(_in_collections, widest=_MOST_ITEMS, most=_MOST_ITEMS).under(
+        [("", states)]
+    ):
+        if is_a(reached.value, torch.Tensor) and (view := View.of(reached.value)):
+            yield view
+
+
+def _in_collections(value: object, most: int) -> list[Member]:
+    return members(value, most) if is_a(value, dict, list, tuple) else []
 
 
 class Contents:
-    """Use it with torch functions disabled."""
+    """The contents of one checkpoint. Torch functions must be disabled while it is used."""
 
     def __init__(self, archive: Archive, advance: Callable[[int], None]) -> None:
         self._archive, self._advance = archive, advance

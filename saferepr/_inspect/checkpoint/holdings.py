@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 import sys
 import types
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,19 +14,19 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from saferepr._base import _torch
 from saferepr._base.places import Owner
+from saferepr._base.walking import Member, Walk, is_a, members
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis
 from saferepr._inspect.diagnosis.finding import variables
-from saferepr._inspect.diagnosis.names import members
 from saferepr._inspect.diagnosis.target import Target, of_frame
 from saferepr._watch.optimizers.hooks import unwrapped
 
-_DEEPEST, _MOST_MEMBERS, _MOST_OBJECTS = 6, 1000, 200_000
-_NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FunctionType, torch.utils.data.Dataset)
+_DEEPEST, _MOST_MEMBERS = 6, 1000
+_NOT_ENTERED = (torch.Tensor, types.FunctionType, torch.utils.data.Dataset)
 
 
 @dataclass
 class Holdings:
-    """Each goes by the shortest expression that reaches it, in the user's frames if any does."""
+    """What a checkpoint saves, by the shortest expression for it, in the user's frames if any."""
 
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
@@ -37,13 +35,14 @@ class Holdings:
 
 
 def find_holdings(target: Target, diagnosis: Diagnosis) -> Holdings:
-    found = list(_objects_under(_roots(target, diagnosis)))
+    walk = Walk(_inside, deepest=_DEEPEST, widest=_MOST_MEMBERS)
+    found = [reached for roots in _roots(target, diagnosis) for reached in walk.under(roots)]
 
     def of_kind(kind: Any, same_as: Any = lambda value: value) -> dict[str, Any]:
         named: dict[int, tuple[str, object]] = {}
-        for name, value in found:
-            if issubclass(type(value), kind):
-                named.setdefault(id(same_as(value)), (name, value))
+        for each in found:
+            if issubclass(type(each.value), kind) and id(same_as(each.value)) not in named:
+                named[id(same_as(each.value))] = each.path, each.value
         return _with_distinct_names(list(named.values()))
 
     modules = of_kind(torch.nn.Module, _torch.without_wrappers)
@@ -69,7 +68,7 @@ def _has_state(module: torch.nn.Module) -> bool:
 
 
 def _with_distinct_names(pairs: list[tuple[str, object]]) -> dict[str, Any]:
-    """Two frames may each have a `model`."""
+    """Numbers the names that recur, since two frames may each have a `model`."""
     named: dict[str, object] = {}
     for name, value in pairs:
         candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
@@ -87,23 +86,15 @@ def _roots(target: Target, diagnosis: Diagnosis) -> list[list[tuple[str, object]
     users += [frame.values for frame in variables.at_culprit(diagnosis) if frame.location.is_users]
     libraries = [at.variables for at in positions if at.owner is Owner.LIBRARY]
     return [
-        # IPython keeps old results under names such as `_` and `Out`.
-        [pair for space in spaces for pair in list(space.items()) if pair[0].strip("_0123456789")]
+        [pair for space in spaces for pair in list(space.items()) if _is_chosen_name(pair[0])]
         for spaces in (users, libraries)
     ]
 
 
-def _objects_under(rounds: list[list[tuple[str, object]]]) -> Iterator[tuple[str, object]]:
-    seen: dict[int, object] = {}
-    for roots in rounds:
-        pending = deque((name, value, 0) for name, value in roots if not name.startswith("__"))
-        most = len(seen) + _MOST_OBJECTS
-        while pending and len(seen) < most:
-            name, value, depth = pending.popleft()
-            if id(value) in seen or issubclass(type(value), _NOT_ENTERED):
-                continue
-            seen[id(value)] = value  # It is kept, so that its id is not reused.
-            yield name, value
-            if depth < _DEEPEST:
-                inside = itertools.islice(members(value), _MOST_MEMBERS)
-                pending.extend((name + suffix, member, depth + 1) for suffix, member in inside)
+def _is_chosen_name(name: str) -> bool:
+    """Whether a person chose the name. IPython keeps old results under such as `_` and `_3`."""
+    return bool(name.strip("_0123456789")) and not name.startswith("__")
+
+
+def _inside(value: object, most: int) -> list[Member]:
+    return [] if is_a(value, *_NOT_ENTERED) else members(value, most)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from saferepr._base.errors import SafereprError
-from saferepr._base.interrupts import ignoring, ours
+from saferepr._base.interrupts import ours
+from saferepr._base.storing.atomic import written_atomically
 from saferepr._base.text import one_line
 from saferepr._base.views import plain_torch
 from saferepr._inspect.checkpoint.archive import Archive
@@ -28,20 +25,20 @@ from saferepr._watch.optimizers.unrun import Unrun, scheduler_as_it_was
 
 FORMAT = 1
 
-States = dict[str, dict[str, Any]]  # These are state dicts, by their kind and then their name.
+States = dict[str, dict[str, Any]]  # State dicts, by their kind and then their name.
 
 
 @dataclass(frozen=True)
 class Written:
     path: Path
-    names: dict[str, list[str]]  # They go by their kind.
+    names: dict[str, list[str]]  # The names of what was saved, by its kind.
     notes: list[str]
 
 
 def write_checkpoint(
     path: Path, target: Target, diagnosis: Diagnosis, show: Callable[[int, int], None]
 ) -> Written:
-    """`show` gets the bytes that are done, and their total."""
+    """Saves what the program holds. `show` gets the bytes that are done, and their total."""
     devices.retry_rescue()
     devices.dead(wait=2.0)  # After the guard has raised, the last steps' marks may be on their way.
     holdings = find_holdings(target, diagnosis)
@@ -49,15 +46,15 @@ def write_checkpoint(
     if not any(states.values()):
         raise SafereprError(notes[0] if notes else "the program holds no module or optimizer")
     notes += caveats_of(holdings, diagnosis)
-    with _partial_file(path) as (file, partial), plain_torch():
+    with written_atomically(path, overwrite=False) as draft, plain_torch():
         total, done = sum(view.span for view in set(views_in(states))), 0
 
         def advance(size: int) -> None:
             nonlocal done
             show(done := done + size, total)
 
-        with zipfile.ZipFile(file, "w") as members:
-            contents = Contents(archive := Archive(file, members), advance)
+        with zipfile.ZipFile(draft.file, "w") as members:
+            contents = Contents(archive := Archive(draft.file, members), advance)
             saved = {
                 kind: {name: contents.plain(state, name) for name, state in named.items()}
                 for kind, named in states.items()
@@ -67,11 +64,7 @@ def write_checkpoint(
             notes += contents.notes
             counters = facts_of(diagnosis).counters or {}
             archive.finish({"format": FORMAT, **saved, "counters": counters, "notes": notes})
-        file.flush()
-        os.fsync(file.fileno())
-        file.close()
-        os.replace(partial, final := _claim_name(path))
-    return Written(final, {kind: list(named) for kind, named in states.items()}, notes)
+    return Written(draft.path, {kind: list(named) for kind, named in states.items()}, notes)
 
 
 def _states_of(holdings: Holdings) -> tuple[States, list[str]]:
@@ -95,28 +88,3 @@ def _states_of(holdings: Holdings) -> tuple[States, list[str]]:
         with on_cpu(notes.append):  # A scaler reads its numbers from the device.
             found["scalers"] = states(holdings.scalers, lambda scaler: scaler.state_dict())
     return found, notes
-
-
-@contextmanager
-def _partial_file(path: Path) -> Iterator[tuple[IO[bytes], str]]:
-    partial = None
-    try:
-        descriptor, partial = tempfile.mkstemp(".partial", f".{path.name[:100]}-", path.parent)
-        with os.fdopen(descriptor, "wb") as file:
-            yield file, partial
-    except ours(OSError) as error:
-        raise SafereprError(f"{path} cannot be written: {error.strerror or error}") from None
-    finally:
-        with ignoring(OSError):
-            os.remove(partial or "")
-
-
-def _claim_name(path: Path) -> Path:
-    """Only one process can create a file, so no two take the same name."""
-    candidate = path
-    for number in itertools.count(2):
-        with ignoring(FileExistsError):
-            candidate.touch(exist_ok=False)
-            break
-        candidate = path.with_stem(f"{path.stem}-{number}")
-    return candidate

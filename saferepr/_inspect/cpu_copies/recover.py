@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import pickle
 import types
 import warnings
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from saferepr._base.errors import SafereprError
+from saferepr._base.extremes import Extremes
 from saferepr._base.interrupts import ours
 from saferepr._base.state import session
 from saferepr._base.text import counted, listed, one_line
@@ -143,11 +143,11 @@ def _refuse_uncertain(names: dict[Entry, str]) -> None:
 
 
 def is_broken(weights: torch.Tensor, is_parameter: bool) -> bool:
-    """A buffer may hold -inf on purpose, as a mask."""
-    if not weights.is_floating_point() or weights.element_size() == 1 or not weights.numel():
+    """Whether the weights hold NaN or infinity. A buffer may hold -inf on purpose, as a mask."""
+    if not weights.is_floating_point() or weights.element_size() == 1:
         return False
-    lowest, highest = map(float, weights.aminmax())
-    return math.isnan(highest) or highest == math.inf or (is_parameter and lowest == -math.inf)
+    found = Extremes.of(weights)
+    return bool(found.nans or found.plus_infinities or (is_parameter and found.minus_infinities))
 
 
 def _warn(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from saferepr._base.interrupts import ours
 from saferepr._base.text import MAY_HAVE_CHANGED, one_line
 from saferepr._base.views import View
+from saferepr._base.walking import class_attribute, items_of, pairs_of
 from saferepr._inspect.display.line import NARROW, view_line
 from saferepr._inspect.display.modules import module_line
 from saferepr._inspect.display.reprs import line_of, with_one_line_reprs
@@ -27,14 +27,14 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def describe(value: object, width: int = NARROW) -> str:
-    """`width` applies to a lone tensor."""
+    """One line for `value`. Only a lone tensor is fitted to `width`."""
     if issubclass(type(value), torch.Tensor):
         return line_of(value, width)
     return with_one_line_reprs(lambda: _describe(value, (), _LONGEST))
 
 
 def describe_noted(value: object) -> str:
-    """For a variable at the culprit. What was not noted by value must not pass for its past."""
+    """One line for a variable at the culprit, which says so if the value may have changed."""
     if not may_have_changed(value):
         return describe(value)
     label = (
@@ -54,10 +54,10 @@ def is_holder(cls: type) -> bool:
 
 
 def shows_a_tensor(value: object, depth: int = 0) -> bool:
-    """Whether one is among the first items, at any depth."""
+    """Whether a tensor is among the first items, at any depth."""
     if is_tensor_or_storage(type(value)):
         return True
-    items = itertools.islice(_items(value) or (), 100 if depth == 0 else _MOST_ITEMS)
+    items = _items(value, 100 if depth == 0 else _MOST_ITEMS) or ()
     return depth < 4 and any(
         shows_a_tensor(part, depth + 1) for label, item in items for part in (*label, item)
     )
@@ -67,17 +67,15 @@ class _Field(str):
     """A label that is written `name=`."""
 
 
-def _items(value: Any) -> Iterable[tuple[tuple[Any, ...], Any]] | None:
-    """Each item after its label, if it has one. None unless `value` is a holder."""
+def _items(value: Any, most: int) -> Iterable[tuple[tuple[Any, ...], Any]] | None:
+    """The first items of a holder, each after its label if it has one. None for other values."""
     cls = type(value)
-    if issubclass(cls, (dict, UserDict)):
-        pairs = dict.items(value) if issubclass(cls, dict) else value.data.items()
-        return (((key,), item) for key, item in pairs)
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return [((_Field(name),), item) for name, item in zip(cls._fields, value, strict=False)]
-    if issubclass(cls, _COLLECTIONS) and cls is not torch.Size:
-        base: Any = next(base for base in _COLLECTIONS if issubclass(cls, base))
-        return (((), item) for item in base.__iter__(value))
+    if (pairs := pairs_of(value, most)) is not None:
+        return [((key,), item) for key, item in pairs]
+    if cls is not torch.Size and (items := items_of(value, most)) is not None:
+        if issubclass(cls, tuple) and (names := class_attribute(cls, "_fields")):
+            return [((_Field(name),), item) for name, item in zip(names, items, strict=False)]
+        return [((), item) for item in items]
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(cls) if field.repr]
         return [((_Field(name),), getattr(value, name)) for name in names if hasattr(value, name)]
@@ -97,7 +95,7 @@ def _describe(value: Any, parents: tuple[int, ...], room: int) -> str:
             return _describe(value.plain(), parents, room)
         if value is UNKNOWN or value is GONE:
             return "(not kept)"
-        if (items := _items(value)) is None:
+        if (items := _items(value, _MOST_ITEMS + 1)) is None:
             return one_line(repr(value[:_LONGEST] if cls in (str, bytes) else value), _LONGEST // 4)
         hidden = id(value) in parents or len(parents) >= _DEEPEST
         parts = ["…"] if hidden else list(_parts(items, (*parents, id(value)), room))

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from saferepr._base.extremes import Extremes
+
 _FLOAT32_DIGITS = range(4, 10)
 _LARGEST_PLAIN = 1e16  # Python writes an exponent from here on.
 
@@ -51,6 +53,6 @@ def list_text(leading: torch.Tensor, shape: Sequence[int]) -> str:
 def non_finite_in(values: torch.Tensor) -> str | None:
     if not (values.is_floating_point() or values.is_complex()):
         return None
-    wide = values.float() if values.element_size() == 1 else values
-    kinds = [name for name, found in (("NaN", wide.isnan()), ("inf", wide.isinf())) if found.any()]
+    found = Extremes.of(values)
+    kinds = [name for name, count in (("NaN", found.nans), ("inf", found.infinities)) if count]
     return " and ".join(kinds) or None

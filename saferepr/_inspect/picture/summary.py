@@ -7,6 +7,7 @@ from typing import TypedDict
 
 import torch
 
+from saferepr._base.extremes import Extremes
 from saferepr._base.views import View
 from saferepr._inspect.display.numbers import dtype_name, number_text
 from saferepr._inspect.evidence.bad_elements import positions_at
@@ -39,8 +40,7 @@ class Summary:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self.lowest, self.highest = math.inf, -math.inf
-        self._nans = self._infinities = 0
+        self.extremes = Extremes()
         self._marked: list[list[int]] = subject.bad[:_MOST_MARKED].tolist()
         self._samples: list[torch.Tensor] = []
         # The step is odd, so that the sample does not keep to the same few columns.
@@ -48,18 +48,16 @@ class Summary:
         for block in subject.view.blocks():
             self._add(block)
 
+    @property
+    def range(self) -> tuple[float, float]:
+        return self.extremes.lowest, self.extremes.highest
+
     def _add(self, block: View) -> None:
         numbers = self._subject.numbers(block)
-        lowest, highest = map(float, numbers.aminmax())
-        if not math.isfinite(highest - lowest) and not (is_finite := numbers.isfinite()).all():
-            self._mark(block, ~is_finite)
-            self._nans += int(numbers.isnan().sum())
-            self._infinities += int(numbers.isinf().sum())
-            if not (numbers := numbers[is_finite]).numel():
-                return
-            lowest, highest = map(float, numbers.aminmax())
-        self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
-        self._samples.append(numbers.flatten()[:: self._step].to(torch.float64, copy=True))
+        if (finite := self.extremes.add(numbers)).numel() < numbers.numel():
+            self._mark(block, ~numbers.isfinite())
+        if finite.numel():
+            self._samples.append(finite.flatten()[:: self._step].to(torch.float64, copy=True))
 
     def _mark(self, block: View, mask: torch.Tensor) -> None:
         if room := _MOST_MARKED - len(self._marked):
@@ -74,11 +72,11 @@ class Summary:
             "dtype": dtype_name(view.dtype),
             "device": subject.device,
             "source": subject.source,
-            "range": [*map(self._text, (self.lowest, self.highest))] if self._samples else None,
+            "range": [*map(self._text, self.range)] if self._samples else None,
             "histogram": self._histogram(),
             "sampled": self._step > 1,
-            "nans": self._nans,
-            "infinities": self._infinities,
+            "nans": self.extremes.nans,
+            "infinities": self.extremes.infinities,
             "bad": len(subject.bad),
             "marked": self._marked,
             "channels": _channels_of(view.shape),
@@ -94,7 +92,7 @@ class Summary:
     def _histogram(self) -> list[int]:
         if not self._samples:
             return []
-        shares = share_of_range(torch.cat(self._samples), self.lowest, self.highest)
+        shares = share_of_range(torch.cat(self._samples), *self.range)
         return [int(count) for count in shares.histc(_BINS, 0, 1)]
 
 

@@ -50,7 +50,7 @@ def tile_of(subject: Subject, summary: Summary, window: Window) -> TileDict:
     if not 0 < len(rows) * len(columns) <= _MOST_CELLS:
         raise SafereprError(f"a picture has from 1 to {_MOST_CELLS} cells")
     planes = list(_planes(subject.view, window))
-    scale = summary.lowest, summary.highest
+    scale = summary.range
     if window["channels"] is not None:
         scale = next(((0, top) for top in (1, 255) if 0 <= scale[0] <= scale[1] <= top), scale)
     levels = [_levels(subject, plane, (rows.step, columns.step), scale) for plane in planes]

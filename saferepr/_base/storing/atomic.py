@@ -1,0 +1,61 @@
+"""Writes a file so that it is there whole or not at all, even if the machine loses power."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from saferepr._base.errors import SafereprError
+from saferepr._base.interrupts import ignoring, ours
+
+
+@dataclass
+class Draft:
+    """A file that is being written. Once the block has ended, `path` is where it lies."""
+
+    file: IO[bytes]
+    path: Path
+
+
+@contextmanager
+def written_atomically(path: Path, *, overwrite: bool = True) -> Iterator[Draft]:
+    """Gives a file that only its owner can read, and that appears at `path` if the block succeeds.
+
+    Without `overwrite`, a name that is taken gets a number, as in `crash-2.pt`. Meanwhile the file
+    lies in the same folder, as `.saferepr-PID-*.partial`.
+    """
+    partial = None
+    try:
+        if overwrite and path.exists() and not path.is_file():
+            raise SafereprError(f"{path} cannot be written: it is not a regular file")
+        real = Path(os.path.realpath(path)) if overwrite else path
+        descriptor, partial = tempfile.mkstemp(".partial", f".saferepr-{os.getpid()}-", real.parent)
+        with os.fdopen(descriptor, "wb") as file:
+            yield (draft := Draft(file, path))
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            draft.path = real = _claim_name(path)
+        os.replace(partial, real)
+    except ours(OSError) as error:
+        raise SafereprError(f"{path} cannot be written: {error.strerror or error}") from None
+    finally:
+        with ignoring(OSError):
+            os.remove(partial or "")
+
+
+def _claim_name(path: Path) -> Path:
+    """Creates the first free name. Only one process can create a file, so no two get the same."""
+    candidate = path
+    for number in itertools.count(2):
+        with ignoring(FileExistsError):
+            candidate.touch(exist_ok=False)
+            break
+        candidate = path.with_stem(f"{path.stem}-{number}")
+    return candidate
