@@ -38,6 +38,9 @@ address_of: Callable[[torch.Tensor], int] = getattr(
     torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
 )
 
+parse_to: Any = _C._nn._parse_to
+make_subclass: Any = torch.Tensor._make_subclass
+
 # A call passes through these on its way to a mode.
 MODE_PLUMBING = ("torch.overrides", "torch._library.simple_registry")
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
