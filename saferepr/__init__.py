@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     _Target = FrameType | TracebackType | BaseException | None
 del TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadOperandError",
     "SafereprError",

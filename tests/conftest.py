@@ -49,10 +49,6 @@ def pytest_addoption(parser):
     parser.addoption("--time-limit", type=int, default=600, help="seconds for each test")
 
 
-def pytest_ignore_collect(collection_path):
-    return True if collection_path.name == "selftest.py" and not ON_RIG else None
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("rig") and not ON_RIG:
         pytest.skip("needs the rig's switches: run through tests/cudarig/run, without a GPU")

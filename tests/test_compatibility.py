@@ -1,22 +1,30 @@
-"""What has been released keeps working: its fault files, and its editor plugins."""
+"""The files that releases saved open whole, and a plugin of another release says so."""
 
-import base64
 import io
 import json
+import os
+import re
+import runpy
+import shutil
 import sys
 import zipfile
 
 import pytest
-from support import CASES, ROOT, release
-from support.debuggers import BOTH, debug, run_to_uncaught
-from support.programs import line_marked
+import torch
+from support import ROOT
+from support.debuggers import debug
 
-# The release wrote it, for an Accelerate model that holds a lock.
+import saferepr
+
+# The first release wrote it, for an Accelerate model that holds a lock.
 EVERY_START = ROOT / "tests" / "replay" / "faultfile" / "format-1-every-start.fault"
+STORED = ROOT / "tests" / "stored"
+
+same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code is for 3.11")
 
 
-def with_only_start(number):
-    with zipfile.ZipFile(EVERY_START) as whole, zipfile.ZipFile(data := io.BytesIO(), "w") as part:
+def with_only_start(file, number):
+    with zipfile.ZipFile(file) as whole, zipfile.ZipFile(data := io.BytesIO(), "w") as part:
         manifest = json.loads(whole.read("manifest.json"))
         manifest["starts"] = [manifest["starts"][number]]
         part.writestr("manifest.json", json.dumps(manifest))
@@ -26,65 +34,64 @@ def with_only_start(number):
 
 
 @pytest.mark.needs("accelerate")
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code is for Python 3.11")
+@same_python
 @pytest.mark.parametrize(("number", "kind"), [(0, "frame"), (3, "call"), (5, "operator")])
 def test_each_kind_of_start_in_a_released_fault_file_replays(programs, number, kind):
-    programs.fault_file.write_bytes(with_only_start(number))
+    programs.fault_file.write_bytes(with_only_start(EVERY_START, number))
     replay = programs.replay()
     assert (replay["outcome"], replay["start"]) == ("reproduced", kind), replay["notes"]
     placeholder = ["placeholders were used for: a _thread.lock"]
     assert replay["notes"] == ([] if kind == "operator" else placeholder)
 
 
-@pytest.mark.cuda
-def test_the_release_replays_a_new_fault_file_as_its_editor_extension_does(programs):
-    script = programs.write("""
-        import threading
-        def look(batch, lock, holder):
-            with lock:
-                return holder.x[batch["ids"]].item()
-        import types
-        holder = types.SimpleNamespace(x=nn.Parameter(torch.ones(2).cuda()))
-        look({"ids": torch.tensor([5]).cuda()}, threading.Lock(), nn.ParameterDict(vars(holder)))
-    """)
-    programs.run(script)
-    released = release.unpack(programs.folder) / "saferepr" / "__main__.py"
-    done = programs.python(
-        released, "replay", "--json", "run.fault", PYTHONPATH=str(released.parents[1])
-    )
-    assert (done.json["outcome"], done.json["start"]) == ("reproduced", "frame"), done.json
+def test_a_fault_file_of_the_second_release_opens_whole(programs):
+    with zipfile.ZipFile(STORED / "0.2.0.fault") as archive:
+        manifest = json.loads(archive.read("manifest.json"))
+    shown = programs.saferepr("show", "--json", STORED / "0.2.0.fault").json
+    assert shown["diagnosis"].items() >= manifest["diagnosis"].items()
+    assert (shown["frames"], shown["report"]) == (manifest["frames"], manifest["report"])
+    assert shown["diagnosis"]["records"] == [5] and shown["diagnosis"]["counters"] == {"step": 2}
 
 
-def ask(session, frame, *request):
-    expression = (
-        f"__import__('saferepr._hosts.editor', fromlist=['_']).ask(*{request!r}, page_size=200)"
-    )
-    pages, _, text = session.evaluate(frame, expression).value.strip("'").partition(":")
-    for number in range(1, int(pages)):
-        page = session.evaluate(
-            frame, f"__import__('saferepr._hosts.editor', fromlist=['_']).page({number})"
-        )
-        text += page.value.strip("'").partition(":")[2]
-    return json.loads(base64.b64decode(text))
+@same_python
+def test_each_kind_of_start_in_a_fault_file_of_the_second_release_replays(programs):
+    for number, kind in [(0, "frame"), (2, "call"), (4, "operator")]:
+        programs.fault_file.write_bytes(with_only_start(STORED / "0.2.0.fault", number))
+        replay = programs.replay()
+        assert (replay["outcome"], replay["start"]) == ("reproduced", kind), replay["notes"]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("debugger", BOTH)
-@pytest.mark.parametrize("released", ["plugin", "package"])
-def test_a_plugin_works_with_the_package_of_another_release(programs, debugger, released):
-    old = release.unpack(programs.folder)
-    path = old / "saferepr" / "_ide" if released == "plugin" else old
-    script = CASES / "small_embedding.py"
-    with debug(debugger, script, env={"PYTHONPATH": str(path)}) as session:
-        _, frame = run_to_uncaught(session, script)
-        is_old = session.evaluate(frame, "'released' in saferepr.__file__.split('/')").value
-        assert is_old == str(released == "package") and "CUDA fault" in session.locals(frame)
-        assert ask(session, frame, "start") == {"mode": "watch", "late": False}
-        status = ask(session, frame, "status")
-        assert {"torch", "files", "diagnosis", "headline", "report", "late"} <= set(status)
-        assert status["diagnosis"]["user"]["line"] == line_marked(script)
-        assert set(ask(session, frame, "replay")) == {"replay", "folder"}
-        progress = ask(session, frame, "progress", 0)
-        assert {"outcome", "error", "notes", "stops", "attached", "text"} <= set(progress)
-        assert ask(session, frame, "cancel", 0) == {}
-        assert ask(session, frame, "progress", 0)["outcome"] == "unsupported"
+def test_a_checkpoint_of_the_second_release_resumes_its_training():
+    saved = torch.load(STORED / "0.2.0.pt", weights_only=True)
+    assert (saved["format"], saved["counters"], saved["notes"]) == (1, {"step": 2}, [])
+    program = runpy.run_path(str(STORED / "train.py"))
+    trained, resumed = (program["set_up"]("cpu") for _ in range(2))
+    program["train"](*trained, records=program["RECORDS"][:4])
+    states = [saved["modules"]["model"], saved["optimizers"]["optimizer"]]
+    for holder, state in zip(resumed, [*states, saved["schedulers"]["scheduler"]], strict=True):
+        holder.load_state_dict(state)
+    for holders in (trained, resumed):
+        program["train"](*holders, records=program["RECORDS"][:4])
+    torch.testing.assert_close(resumed[0].state_dict(), trained[0].state_dict())
+    assert resumed[2].state_dict() == trained[2].state_dict()
+
+
+@pytest.mark.parametrize(
+    ("debugger", "version", "older"),
+    [
+        ("debugpy", "0.2.0", "saferepr in this interpreter"),
+        ("pycharm", "0.10.0", "the editor's plugin"),
+        ("pycharm", saferepr.__version__, None),
+    ],
+)
+def test_the_debuggers_plugin_says_which_to_upgrade(programs, debugger, version, older):
+    shutil.copytree(ROOT / "saferepr", package := programs.folder / "installed" / "saferepr")
+    with open(package / "__init__.py", "a") as front:
+        front.write(f"__version__ = {version!r}\n")
+    script = programs.write("print('finished')", header="")
+    path = os.pathsep.join([str(package.parent), str(ROOT / "saferepr" / "_ide")])
+    with debug(debugger, script, env={"PYTHONPATH": path}) as session:
+        session.run()
+        assert session.wait_for_exit() == 0
+    said = re.findall(r"saferepr: .*interpreter has (.*)", session.output)
+    assert said == ([f"{version}. Upgrade {older}."] if older else [])

@@ -17,9 +17,7 @@ AWKWARD = 'it\'s a "папка" 目录 \\n & <b> 𝛑'
 def plugin(tmp_path_factory):
     """The built zip, installed."""
     folder = tmp_path_factory.mktemp("plugins") / AWKWARD
-    shutil.unpack_archive(
-        os.environ.get("PLUGIN_ZIP") or DIST / f"saferepr-{version()}.zip", folder
-    )
+    shutil.unpack_archive(DIST / f"saferepr-{version()}.zip", folder)
     assert os.listdir(folder) == ["saferepr"]
     return folder / "saferepr"
 

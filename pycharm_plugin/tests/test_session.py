@@ -97,6 +97,19 @@ def test_a_broken_saferepr_is_only_logged(ide, project, bare_python, backend):
     assert_finishes_untouched(session)
 
 
+@pytest.mark.parametrize(
+    ("version", "older"), [("0.2.0", "saferepr in this interpreter"), ("0.10.0", "the plugin")]
+)
+def test_a_package_of_another_release_gets_one_notice(ide, project, bare_python, version, older):
+    write(project, f"__version__ = {version!r}", "saferepr/__init__.py")
+    script = write(project, f"import sys; {FAKE_TORCH}\nfirst = 1\nsecond = 2\n")
+    session = ide.debug("pydevd", script, python=bare_python).run(script, 2, 3)
+    assert ide.balloon().text.endswith(f"than the plugin. Upgrade {older}.")
+    session.resume().wait_for_pause()
+    ide.settle()
+    assert (ide.host.seen("balloon"), ide.host.log) == ([], "")
+
+
 def test_nothing_is_evaluated_in_a_session_of_another_language(ide):
     ide.host.send("start", "java", "other", "")
     ide.host.send("pause", "java", 0, "Main.java")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import dis
 import functools
 import glob
@@ -83,7 +82,7 @@ def _folders_of(package: str) -> Sequence[str]:
 
 
 def _is_a_debuggers(file: str) -> bool:
-    """It goes by where the loaded debugger lies, since a user's file may have any name."""
+    """Whether `file` lies within the loaded debugger. Its name alone could be a user's too."""
     # PyCharm's has no folder of its own: its parts lie side by side, perhaps in site-packages.
     homes = [os.path.dirname(folder) for folder in _folders_of("_pydevd_bundle")]
     return any(_within(file, folder) for folder in _folders_of("debugpy")) or any(
@@ -93,16 +92,19 @@ def _is_a_debuggers(file: str) -> bool:
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """The files that pip has put there."""
+    """The Python files that pip has put in `folder`, by their paths within it."""
     files: set[str] = set()
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with ignoring(OSError, csv.Error), open(record, encoding="utf-8", errors="replace") as rows:
-            files |= {os.path.normpath(row[0]) for row in csv.reader(rows) if row}
+    # An `.egg-info` is left out on purpose: it lists a project's own sources.
+    for info in glob.glob(os.path.join(glob.escape(folder), "*.dist-info")):
+        with ignoring(Exception):  # The record may be damaged in any way.
+            from importlib import metadata  # It is slow to import, and seldom needed.
+
+            files.update(map(os.path.normpath, metadata.Distribution.at(info).files or ()))
     return frozenset(name for name in files if name.endswith(".py"))
 
 
 def _is_in_a_target_folder(file: str) -> bool:
-    """`pip install --target` may choose any folder, even the project's own."""
+    """Whether pip installed `file`. Its `--target` may be any folder, even the project's own."""
     folders = map(str, pathlib.PurePath(file).parents)
     return any(file[len(f) + 1 :] in _installed_in(f) for f in folders)
 
@@ -131,7 +133,7 @@ class Location:
     file: str
     line: int
     function: str
-    # These are the expression's byte offsets in its line. It has no end if it goes on below.
+    # The expression's byte offsets in its line. One that goes on below has no end.
     columns: tuple[int, int | None] | None = field(default=None, compare=False)
     # A function that Dynamo rewrote is running its graph: the line is only where that begins.
     in_graph: bool = field(default=False, compare=False)
@@ -178,7 +180,7 @@ def has_graph(code: CodeType) -> bool:
 
 
 def _is_in_graph(code: CodeType, offset: int) -> bool:
-    """Dynamo's code loads a graph by a name of its own, calls it, and stores what it returns."""
+    """Whether `offset` lies between Dynamo's loading of a graph and its storing of the result."""
     inside = False
     if has_graph(code):
         for step in itertools.takewhile(lambda at: at.offset < offset, dis.get_instructions(code)):

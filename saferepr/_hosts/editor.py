@@ -1,7 +1,6 @@
 """What the editor plugins call, by evaluating `ask` in a debugger.
 
-An editor may meet a copy of saferepr that is older or newer than its own, so requests and the keys
-of their answers are only ever added.
+A plugin asks only a package whose version begins with the same two numbers as its own.
 """
 
 from __future__ import annotations
@@ -78,7 +77,6 @@ def _status() -> Answer:
         "report": diagnosis and str(diagnosis),
         "late": debugger.started_late(),
         "host": socket.gethostname(),
-        "requests": list(_REQUESTS),
     }
 
 

@@ -7,7 +7,7 @@ export interface Location {
 }
 
 export interface Diagnosis {
-  kind?: string;
+  kind: string;
   user: Location | null;
   after: Location | null;
   before: Location | null;
@@ -24,9 +24,7 @@ export interface Status extends Finding {
   torch: boolean;
   /** The debuggee's paths as the editor knows them, after `pathMappings`. */
   files: Record<string, string>;
-  /** The first release sends neither of these. */
-  host?: string;
-  requests?: string[];
+  host: string;
 }
 
 export interface Result {
@@ -44,7 +42,7 @@ export interface Saved {
   file: string;
   python: string;
   program: string;
-  env?: Record<string, string>;
+  env: Record<string, string>;
 }
 
 export interface Answers {

@@ -2,6 +2,20 @@
 
 type Argument = string | number;
 
+/** The extension asks only a package whose version begins with these numbers. */
+export const RELEASE = "0.3";
+
+/** The interpreter has a saferepr of another release than the extension's. */
+export class Misfit extends Error {
+  constructor(installed: string) {
+    const isBehind = installed.localeCompare(RELEASE, "en", { numeric: true }) < 0;
+    super(
+      `the extension is for saferepr ${RELEASE}, but this interpreter has ${installed}. ` +
+        `Upgrade ${isBehind ? "saferepr in this interpreter" : "the extension"}.`,
+    );
+  }
+}
+
 /** Escapes nearly everything: debugpy also rewrites some plain text, such as `@LINE@`. */
 export function literal(value: Argument): string {
   if (typeof value === "number") return String(value);
@@ -20,7 +34,9 @@ export function question(bundle: string, request: string, ...rest: Argument[]): 
   const append = `${sys}.path.append(${literal(bundle)})`;
   const editor = '__import__("saferepr._hosts.editor", fromlist=["_"])';
   const ask = `${editor}.ask(${[request, ...rest].map(literal).join(", ")})`;
-  return `(${isInstalled} or ${append}, ${ask})[1] if ${sys}.version_info >= (3, 10) else None`;
+  const version = '__import__("saferepr").__version__';
+  const answer = `${ask} if ${version}.startswith("${RELEASE}.") else "version:" + ${version}`;
+  return `(${isInstalled} or ${append}, ${answer})[1] if ${sys}.version_info >= (3, 10) else None`;
 }
 
 /**
@@ -34,6 +50,8 @@ export function holdingTheProgram(expression: string): string {
 }
 
 export function answerIn(value: string): unknown {
+  const installed = /^'?version:([\w.+]+)'?$/.exec(value)?.[1];
+  if (installed) throw new Misfit(installed);
   const encoded = /^'?1:([A-Za-z0-9+/=]+)'?$/.exec(value)?.[1];
   if (encoded === undefined) {
     throw new Error(

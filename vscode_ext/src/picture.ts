@@ -35,10 +35,6 @@ export async function showPicture(debuggee: Debuggee, expression: string): Promi
   if (debuggee.mode === "off")
     throw new Error("saferepr is off in this session (see saferepr.mode)");
   const { frameId } = await selectionIn(debuggee);
-  const { requests } = await debuggee.ask(frameId, "status");
-  if (!requests?.includes("picture")) {
-    throw new Error("View Tensor needs a newer saferepr than the one in this interpreter");
-  }
   const summary = await vscode.window.withProgress(
     { location: vscode.ProgressLocation.Window, title: "Reading the tensor" },
     () => debuggee.ask(frameId, "picture", expression),

@@ -97,8 +97,8 @@ async function fromSavedFile({ debuggee, frameId }: Selection, waiting: Waiting)
         `Its fault file is ${saved.file} there; copy it here and open it`,
     );
   }
-  const { env, cwd, justMyCode, pathMappings } = debuggee.configuration;
-  const like = { env: saved.env ?? env, cwd, justMyCode, pathMappings };
+  const { cwd, justMyCode, pathMappings } = debuggee.configuration;
+  const like = { env: saved.env, cwd, justMyCode, pathMappings };
   const replay = { ...saved, isTemporary: true, like };
   await inSecondSession(debuggee.session.workspaceFolder, replay, waiting);
 }

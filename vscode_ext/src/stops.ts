@@ -5,6 +5,7 @@ import * as vscode from "vscode";
 
 import type { Status } from "./answers";
 import { Debuggee } from "./debuggee";
+import { Misfit } from "./expressions";
 import { goTo, reveal, setMarks } from "./marks";
 import { type Buttons, log, notify, showText } from "./messages";
 import { showPicture } from "./picture";
@@ -13,6 +14,7 @@ import { selectionIn } from "./selection";
 import { type Mark, marksOf } from "./wording";
 
 const announced = new WeakMap<Debuggee, string>();
+const misfits = new Set<string>();
 
 export async function lookForFault(debuggee: Debuggee): Promise<void> {
   if (!debuggee.isWatched) return;
@@ -20,7 +22,12 @@ export async function lookForFault(debuggee: Debuggee): Promise<void> {
     const status = await debuggee.ask(await debuggee.frame(), "status");
     if (!debuggee.hasEnded) show(debuggee, status);
   } catch (error) {
-    if (debuggee.stoppedThread !== undefined) log(`no status of "${debuggee.session.name}"`, error);
+    if (error instanceof Misfit) {
+      if (!misfits.has(error.message)) notify("warning", `saferepr: ${error.message}`);
+      misfits.add(error.message);
+    } else if (debuggee.stoppedThread !== undefined) {
+      log(`no status of "${debuggee.session.name}"`, error);
+    }
   }
 }
 

@@ -11,7 +11,7 @@ from saferepr._base.text import one_line
 
 
 def writable_path(given: object, what: str) -> Path:
-    """It is absolute, since the program may change its folder."""
+    """The path that was given, made absolute since the program may change its folder."""
     if not isinstance(given, (str, os.PathLike)) or not os.fspath(given) or "\0" in str(given):
         raise SafereprError(f"{what} must be the path of a file, not {one_line(repr(given))}")
     path = Path(text := os.fsdecode(given)).expanduser().absolute()

@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
 
 
 class Archive:
-    """The tensors come first, so that what is learnt in reading them can go in the notes."""
+    """A file for `torch.load`. Tensors come first, so that their flaws can go in the notes."""
 
     def __init__(self, file: IO[bytes], members: zipfile.ZipFile) -> None:
         self._file, self._members = file, members

@@ -58,7 +58,7 @@ def _counters_at(step: OptimizerStep | None) -> dict[str, int]:
 
 
 def _is_next(then: dict[str, int], now: dict[str, int]) -> bool:
-    """Whether no whole iteration lies between the two."""
+    """Whether no whole iteration lies between the counters `then` and `now`."""
     return all(now.get(name, 0) in (0, value, value + 1) for name, value in then.items())
 
 

@@ -18,7 +18,7 @@ _MOST_KEPT = 512 << 20
 
 
 class Copies:
-    """Use it with torch functions disabled. Tensors with the same bytes get the same copy."""
+    """CPU copies of dead tensors, one for the same bytes. Torch functions must be disabled."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._warned = warn, set[View]()
@@ -28,7 +28,7 @@ class Copies:
         self._room = _MOST_KEPT
 
     def is_shared(self, tensor: torch.Tensor) -> bool:
-        """Whether it is such a copy, or a view of one, so that a write would falsify others."""
+        """Whether `tensor` shares a copy's memory, so that a write to it would falsify others."""
         return bool(View.of(tensor)) and id(tensor.untyped_storage()) in self._shared
 
     def fresh(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -97,7 +97,7 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.reduce_other(value)
 
     def _grad_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A gradient that is in any doubt is dropped."""
+        """The tensor's gradient, or None if its values are in any doubt."""
         grad = tensor.grad if self._with_grads and tensor.is_leaf else None
         if grad is None or not View.of(grad):
             return None
@@ -118,7 +118,7 @@ class TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class TensorUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, **providers: Callable[..., object]) -> None:
-        """`providers` stand for `tensor_at`, `object_at` and `marshal.loads`."""
+        """Reads `data`, with `providers` for `tensor_at`, `object_at` and `marshal.loads`."""
         super().__init__(io.BytesIO(data))
         self._providers = providers
 

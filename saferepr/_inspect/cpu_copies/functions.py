@@ -10,8 +10,8 @@ import torch
 
 
 class Use(Enum):
-    METADATA = auto()  # It works on a dead tensor as it is.
-    SHAPE = auto()  # It makes a new tensor after the pattern of a dead one.
+    METADATA = auto()  # The function works on a dead tensor as it is.
+    SHAPE = auto()  # The function makes a new tensor after the pattern of a dead one.
     VIEW = auto()  # Only its result has to be read.
     COPY = auto()  # What it returns, or changes, must not be shared.
     WRITE = auto()
@@ -36,7 +36,7 @@ _USES = {name: use for use, names in _NAMES.items() for name in names.split()}
 
 
 def use_of(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Use:
-    """Of its first argument."""
+    """How a call of `function` uses its first argument."""
     name = getattr(function, "__name__", "")
     if name == "__getitem__" and not _is_basic(args[1]):
         return Use.VALUES
@@ -54,7 +54,7 @@ def use_of(function: object, args: Sequence[object], kwargs: Mapping[str, object
 
 
 def _is_basic(index: object) -> bool:
-    """Whether indexing with it gives a view."""
+    """Whether indexing with `index` gives a view."""
     if type(index) is tuple:
         return all(type(part) is not tuple and _is_basic(part) for part in index)
     if isinstance(index, torch.Tensor):

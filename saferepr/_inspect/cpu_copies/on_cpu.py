@@ -69,7 +69,7 @@ class _OnCpu(TorchFunctionMode):
             raise refusal.with_traceback(None) from None  # The way there would only distract.
 
     def _prepare(self, call: _TorchCall) -> tuple[_TorchCall, bool]:
-        """The call to make in its place, and whether that gives a view of a dead tensor."""
+        """The call to make instead of `call`, and whether that gives a view of a dead tensor."""
         with plain_torch():
             if (use := use_of(*call)) is Use.METADATA:
                 return call, False
@@ -155,7 +155,7 @@ def _flat(values: list[Any]) -> list[object]:
 
 
 def _pickling_copies(reduce: Callable[..., object]) -> Callable[..., object]:
-    """A plain tensor is pickled without asking the mode."""
+    """Wraps a tensor's `reduce`, since a plain tensor is pickled without asking the mode."""
 
     @functools.wraps(reduce)
     def reduce_copy(tensor: torch.Tensor, protocol: int) -> object:
@@ -169,7 +169,7 @@ def _pickling_copies(reduce: Callable[..., object]) -> Callable[..., object]:
 
 @contextmanager
 def on_cpu(warn: Callable[[str], None], wait: float = 0.0) -> Iterator[bool]:
-    """Gives whether a device is dead. If none is, it does nothing."""
+    """A block in which dead tensors act as their CPU copies. It gives whether a device is dead."""
     with ExitStack() as undo:
         yield untraced(_enter, undo, warn, wait)
 

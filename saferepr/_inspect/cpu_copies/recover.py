@@ -47,7 +47,7 @@ class _Shared:
 
 
 class _Copier(copying.TensorPickler):
-    """Classes, plain functions and whatever cannot be pickled are shared with the original."""
+    """Pickles a copy that shares classes, plain functions and whatever cannot be pickled."""
 
     def __init__(self, file: io.BytesIO, table: TensorTable) -> None:
         super().__init__(file, table, with_grads=True)
@@ -120,7 +120,7 @@ def _load(table: TensorTable) -> dict[Entry, torch.Tensor]:
 
 
 def _take_back_steps(copies: dict[Entry, torch.Tensor]) -> bool:
-    """Whether any count had run ahead."""
+    """Resets the copies' step counts to those at the fault, and says if any had run ahead."""
     counts = true_counts()
     ahead = [entry for entry in copies if id(entry.tensor) in counts]
     for entry in ahead:

@@ -24,7 +24,7 @@ class Entry:
     access: Access
     tensor: torch.Tensor | None  # There is none if it was only noted.
     rank: int
-    offset: int = 0  # It counts from the start of its region.
+    offset: int = 0  # The bytes from the start of the entry's region.
     strides: tuple[int, ...] = ()
     region: int | None = None  # A stand-in has none.
     is_buffer: bool = False
@@ -42,12 +42,12 @@ class Region:
         return lone.elements * lone.itemsize if lone else self.end - self.start
 
     def _lone_and_sparse(self) -> View | None:
-        """Such as a column of a large matrix, which is not worth the matrix."""
+        """The region's only view if that is mostly gaps, as a column of a large matrix is."""
         view = self.entries[0].view
         return view if all(entry.view == view for entry in self.entries) and view.has_gaps else None
 
     def load(self) -> torch.Tensor | None:
-        """Its bytes, with each entry's place in them; None if they turn out to be unreadable."""
+        """The region's bytes, or None if they are unreadable. Each entry learns its place."""
         read = self.entries[0].access.read
         assert read
         try:
@@ -76,7 +76,7 @@ class TensorTable:
         self._indices: dict[object, int] = {}
 
     def add(self, value: torch.Tensor | View, rank: int = NEEDED) -> int:
-        """`value` is a dense tensor, or a view that the culprit's call noted."""
+        """Enters a dense tensor, or a view that the culprit's call noted, and gives its index."""
         key = value if isinstance(value, View) else id(value)
         if key not in self._indices:
             if isinstance(value, View):
@@ -94,7 +94,7 @@ class TensorTable:
         return self._indices[key]
 
     def regions(self) -> list[Region]:
-        """Tensors that overlap share a region, so that they still alias each other."""
+        """The stretches of memory to copy. Tensors that overlap share one, and so still alias."""
         groups: dict[object, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             if entry.access.read:
@@ -112,7 +112,7 @@ class TensorTable:
 
 
 def _memory_of(entry: Entry) -> object:
-    """Equal for entries whose `read` reaches each other's bytes."""
+    """A key that is equal for entries whose `read` reaches each other's bytes."""
     if not entry.view.span:
         return id(entry)
     if entry.tensor is not None and (entry.tensor.is_cpu or entry.access.source == "live"):

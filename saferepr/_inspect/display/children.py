@@ -27,14 +27,14 @@ _LARGEST_READ = 1 << 16  # A tensor with more elements is read whole only when t
 class Child(NamedTuple):
     name: str
     value: object
-    # This expression gives the same. `{}` stands for the parent's, and `{rows}` for that without
+    # An expression for the value. `{}` stands for the parent's, and `{rows}` for that without
     # its last slice.
     expression: str | None = None
 
 
 @dataclass(repr=False, eq=False)
 class Text:
-    """Shown without a string's quotes."""
+    """Text that a debugger shows without a string's quotes."""
 
     text: str
 
@@ -144,7 +144,7 @@ class _Pages:
     read: Read
 
     def as_child(self, name: str, expression: str, indices: range | None = None) -> Child:
-        """Without `indices`, it stands for all the rows."""
+        """The child for the rows at `indices`, or for all rows if none are given."""
         rows = "{}" if indices is None else "{rows}"
         indices = indices or range(self.view.shape[0])
         line = first_values(self._part(indices), self.read, WIDE).removeprefix("= ")

@@ -34,7 +34,7 @@ _Show = Callable[[View, Read], str]
 
 
 class _Patience:
-    """A list of variables waits for a busy device once, not once for each tensor."""
+    """Makes a list of variables wait for a busy device once, not once for each tensor."""
 
     spent_until = 0.0
 

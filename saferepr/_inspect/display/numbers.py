@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def number_text(number: complex, dtype: torch.dtype) -> str:
-    """As Python writes a float: with the digits that tell it from its neighbours in `dtype`."""
+    """`number` with just the digits that tell it from its neighbours in `dtype`."""
     if isinstance(number, complex):
         real, imaginary = (_rounded(x, dtype.itemsize // 2) for x in (number.real, number.imag))
         return repr(complex(real, imaginary)).strip("()")
@@ -39,7 +39,7 @@ def _rounded(number: float, itemsize: int) -> float:
 
 
 def list_text(leading: torch.Tensor, shape: Sequence[int]) -> str:
-    """`leading` holds the first values of a tensor of `shape`, and has as many dimensions."""
+    """A tensor of `shape` as nested lists, given its first values in as many dimensions."""
 
     def text_of(values: Any, sizes: Sequence[int]) -> str:
         if not sizes:

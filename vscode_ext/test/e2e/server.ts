@@ -94,7 +94,7 @@ export class Server {
       { cwd: shim },
     );
     const packages = [
-      process.env.EXTENSION_VSIX ?? path.join(EXTENSION, built),
+      path.join(EXTENSION, built),
       path.join(shim, "s.vsix"),
     ];
     const [node = "", ...rest] = this.command;

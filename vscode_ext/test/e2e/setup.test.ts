@@ -81,15 +81,17 @@ scenario("an installed copy wins, and guard mode stops at the culprit", async ({
   await editor.evaluate("[p for p in __import__('sys').path if p.endswith('bundle')]", "[]");
 });
 
-// The release checks run this with another release of the extension, and of the package.
-scenario("with an installed package, a fault is shown and replayed", async ({ open }) => {
-  const env = { PYTHONPATH: process.env.INSTALLED_PACKAGE ?? "" };
-  const editor = await open({ files: { "train.py": TRAIN }, launch: { python: VENV_PYTHON, env } });
+scenario("a package of another release gets one notification", async ({ open }) => {
+  const files = {
+    "train.py": "first = 1\nbreakpoint()\nsecond = 2\nthird = 3\n",
+    "saferepr/__init__.py": '__version__ = "0.2.0"',
+  };
+  const editor = await open({ files });
   await editor.startDebugging();
-  await editor.variable("loss", /device lost; never computed/);
-  await editor.press(/index 1420/, "Replay on CPU");
-  await editor.stoppedIn("forward", "train.py", CULPRIT);
-  await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+  await editor.notification(/has 0\.2\.0\. Upgrade saferepr in this interpreter/).waitFor();
+  await editor.toolbar("Step Over").click();
+  await editor.variable("second", /^2$/);
+  assert.equal((await editor.notifications()).length, 1);
 });
 
 scenario("with the setting off, the session is left alone", async ({ open }) => {

@@ -64,6 +64,17 @@ test("an old Python is left as it is, and the answer says why", () => {
   assert.throws(() => answerIn("None"), /Python 3.10 or later/);
 });
 
+test("a package of another release is not asked, and the answer says which to upgrade", () => {
+  const older = { "0.2.0": "saferepr in this interpreter", "0.30.1": "the extension" };
+  for (const [version, which] of Object.entries(older)) {
+    const code = `
+import sys; sys.path.append(${literal(BUILT_BUNDLE)})
+import saferepr; saferepr.__version__ = "${version}"
+print(repr(${question(BUILT_BUNDLE, "status")}))`;
+    assert.throws(() => answerIn(printed(code)), new RegExp(`has ${version}. Upgrade ${which}`));
+  }
+});
+
 test("Python's failure is thrown with its text", () => {
   const answer = printed(`print(${question(BUILT_BUNDLE, "replay")})`);
   assert.throws(() => answerIn(answer), /for programs that use torch/);

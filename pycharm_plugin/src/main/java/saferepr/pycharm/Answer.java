@@ -6,7 +6,7 @@ import java.nio.charset.StandardCharsets;
 import java.util.Base64;
 import java.util.Map;
 
-/** A JSON object from saferepr. An installed copy may be older, so a missing key is just empty. */
+/** A JSON object from saferepr. A key that is null reads as empty. */
 record Answer(Map<?, ?> values) {
     static Answer decode(String base64) throws Failure {
         Answer answer;

@@ -61,12 +61,20 @@ final class Debuggee {
         }
     }
 
-    private String obstacle() {
+    /** Whether the interpreter has a saferepr of another release than the plugin's. */
+    boolean isMisfit() {
+        return "behind".equals(state) || "ahead".equals(state);
+    }
+
+    String obstacle() {
         return switch (state) {
             case "old" -> "saferepr needs Python 3.10 or later.";
             case "off" -> "saferepr is off in this process: it is a replay, or SAFEREPR is set to off.";
             case "remote" -> "This interpreter cannot see the plugin's copy of saferepr. "
                 + "Install saferepr in it.";
+            case "behind" -> "saferepr in this interpreter is older than the plugin. "
+                + "Upgrade saferepr in this interpreter.";
+            case "ahead" -> "saferepr in this interpreter is newer than the plugin. Upgrade the plugin.";
             default -> "This process has not imported torch.";
         };
     }

@@ -23,6 +23,7 @@ final class SessionWatch implements XDebugSessionListener {
     private final AtomicReference<Pause> pause = new AtomicReference<>();
     private final AtomicReference<Pause> examined = new AtomicReference<>();
     private final AtomicBoolean replaying = new AtomicBoolean();
+    private final AtomicBoolean toldOfMisfit = new AtomicBoolean();
     private volatile boolean usesTorch;
 
     private SessionWatch(XDebugSession session) {
@@ -115,6 +116,9 @@ final class SessionWatch implements XDebugSessionListener {
         try {
             Debuggee debuggee = Debuggee.reach(now, frame);
             usesTorch |= debuggee.usesTorch();
+            if (debuggee.isMisfit() && toldOfMisfit.compareAndSet(false, true)) {
+                notices.warn("saferepr", debuggee.obstacle());
+            }
             if (!debuggee.hasSaferepr()) {
                 return;
             }
