@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import socket
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,14 +30,15 @@ def written_atomically(path: Path, *, overwrite: bool = True) -> Iterator[Draft]
     """Gives a file that only its owner can read, and that appears at `path` if the block succeeds.
 
     Without `overwrite`, a name that is taken gets a number, as in `crash-2.pt`. Meanwhile the file
-    lies in the same folder, as `.saferepr-PID-*.partial`.
+    lies in the same folder, as `.saferepr-PID-HOST-*.partial`.
     """
     partial = None
     try:
         if overwrite and path.exists() and not path.is_file():
             raise SafereprError(f"{path} cannot be written: it is not a regular file")
         real = Path(os.path.realpath(path)) if overwrite else path
-        descriptor, partial = tempfile.mkstemp(".partial", f".saferepr-{os.getpid()}-", real.parent)
+        prefix = f".saferepr-{os.getpid()}-{host_tag()}-"
+        descriptor, partial = tempfile.mkstemp(".partial", prefix, real.parent)
         with os.fdopen(descriptor, "wb") as file:
             yield (draft := Draft(file, path))
             file.flush()
@@ -48,6 +51,11 @@ def written_atomically(path: Path, *, overwrite: bool = True) -> Iterator[Draft]
     finally:
         with ignoring(OSError):
             os.remove(partial or "")
+
+
+def host_tag() -> str:
+    """A short word for this machine. Several may share a folder, and each has its own processes."""
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
 
 def _claim_name(path: Path) -> Path:
