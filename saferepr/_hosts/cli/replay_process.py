@@ -15,6 +15,7 @@ from saferepr._base.colour import print_report
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.state import session
+from saferepr._base.storing.atomic import written_atomically
 from saferepr._base.text import say
 from saferepr._hosts import debugger
 from saferepr._replay.faultfile.fault_file import FaultFile
@@ -76,8 +77,8 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
         can_stop = bool(attempt and attempt.loaded and _stops(attempt))
         if into:
             delivery = result.delivery(stops=can_stop, attached=attached and can_stop)
-            (folder / "partial").write_text(json.dumps(delivery))
-            os.replace(folder / "partial", folder / RESULT)
+            with written_atomically(folder / RESULT) as draft:
+                draft.file.write(json.dumps(delivery).encode())
         if as_json:
             print(json.dumps(result.to_dict(), indent=2), flush=True)
         elif attached or not into:

@@ -15,15 +15,16 @@ from saferepr._base import places
 from saferepr._base.errors import SafereprError
 from saferepr._base.interrupts import ours
 from saferepr._base.source_code import parse, source_of
+from saferepr._base.text import listed
 from saferepr._base.views import View
 from saferepr._inspect.evidence.recall import Scope, is_missing, leaves, recall
 from saferepr._inspect.evidence.sources import source_of as tensor_source
 from saferepr._replay.faultfile.manifest import FrameStart
 from saferepr._replay.faultfile.packing import Cargo, is_importable, pack
-from saferepr._replay.restart.environment import is_plain
 from saferepr._replay.restart.frame_code import instance_name
 from saferepr._replay.restart.outline import Outline, outline_of
 from saferepr._replay.restart.pauses import codes_in
+from saferepr._replay.restart.plain_data import is_plain
 from saferepr._replay.restart.soundness import Flow, must_not_repeat
 from saferepr._watch.recorder.notes import UNKNOWN, Noter
 
@@ -69,8 +70,8 @@ def _is_shown(value: object) -> bool:
 
 
 def _is_gone(value: object) -> bool:
-    """A batch whose tensors on the device can be had is worth placeholders for the rest."""
-    return is_missing(value) and all(view.device.type == "cpu" for view in _views(value))
+    """A tensor that was noted is never gone: at worst it becomes a stand-in of its shape."""
+    return is_missing(value) and not _views(value)
 
 
 def _inputs(outline: Outline, cut: int) -> set[str] | None:
@@ -91,6 +92,8 @@ def _cuts(outline: Outline, values: dict[str, object]) -> dict[int, set[str]]:
         cut: found for cut in range(first, last + 1) if (found := _inputs(outline, cut)) is not None
     }
     gone = {name for name, value in values.items() if _is_gone(value)}
+    if sound and (lacking := sound[max(sound)] & gone):
+        raise SafereprError(f"{listed(sorted(lacking))} had gone by the time the error surfaced")
     return {cut: names for cut, names in sound.items() if not names & gone}
 
 
@@ -141,7 +144,7 @@ def prepare_frame(candidate: Candidate, cargo: Cargo) -> FrameStart:
     local_values = {} if in_script else _best(scope.variables, candidate.now)
     values = {n: v for n, v in global_values.items() if n not in local_names} | local_values
     if not (cuts := _cuts(outline, values)):
-        raise SafereprError("its inputs were gone by the time the error surfaced")
+        raise SafereprError("its statement changes its own inputs")
     needed = set().union(*cuts.values()) & values.keys()
     needed |= {name for name in candidate.globals_then if not is_missing(global_values[name])}
     needed_locals = {name: value for name, value in local_values.items() if name in needed}

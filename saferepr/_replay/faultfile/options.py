@@ -11,15 +11,15 @@ import types
 from collections.abc import Callable
 
 from saferepr._base.hooking.imports import after_import
-from saferepr._base.storing.secrets import Secrets
 from saferepr._replay.faultfile.reach import Reach
 from saferepr._replay.faultfile.trimming import Allowance, Trimmer
-from saferepr._replay.restart.environment import MAIN, is_plain
+from saferepr._replay.restart.environment import MAIN
+from saferepr._replay.restart.plain_data import is_plain
 
 
 def capture_options(reach: Reach, allowance: Allowance) -> bytes:
-    """One that is left out keeps the value that importing its module gives it."""
-    secrets, trimmer = Secrets(), Trimmer(allowance)
+    """An option that is left out keeps the value that importing its module gives it."""
+    trimmer = Trimmer(allowance)
 
     def is_kept(name: str, value: object) -> bool:
         if name.startswith("__") or not is_plain(value):
@@ -28,7 +28,7 @@ def capture_options(reach: Reach, allowance: Allowance) -> bytes:
         if trimmer.trimmed(content := getattr(value, "__dict__", value)) is not content:
             return False
         pickled = pickle.dumps(value)
-        return secrets.hidden_in_bytes(pickled) == pickled
+        return trimmer.secrets.hidden_in_bytes(pickled) == pickled
 
     options = {
         module: {name: value for name, value in values.items() if is_kept(name, value)}
@@ -39,7 +39,7 @@ def capture_options(reach: Reach, allowance: Allowance) -> bytes:
 
 
 def restore_options(options: bytes, keeps_its_own: Callable[[str, str], bool]) -> None:
-    """Each module gets its own as soon as it has been imported, before its importers go on.
+    """Gives each module its options as soon as it has been imported, before its importers go on.
 
     `keeps_its_own` tells, by file and name, which values an edit has set since.
     """

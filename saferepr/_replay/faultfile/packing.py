@@ -6,6 +6,7 @@ import copyreg
 import functools
 import importlib
 import io
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -18,7 +19,6 @@ import torch
 
 from saferepr._base import _torch
 from saferepr._base.errors import SafereprError
-from saferepr._base.storing.secrets import Secrets
 from saferepr._base.storing.stored_names import stored
 from saferepr._base.text import size_text
 from saferepr._base.views import View
@@ -28,7 +28,7 @@ from saferepr._inspect.evidence.recall import GONE, build
 from saferepr._replay.faultfile.manifest import SavedModes
 from saferepr._replay.faultfile.placeholder import Placeholder
 from saferepr._replay.faultfile.reach import Reach
-from saferepr._replay.faultfile.trimming import Allowance, Trimmer, is_array
+from saferepr._replay.faultfile.trimming import Allowance, EnvironmentCopy, Trimmer, is_array
 from saferepr._replay.restart.environment import MAIN, users_modules
 from saferepr._watch.recorder.notes import UNKNOWN
 
@@ -53,6 +53,12 @@ class MixedPrecision:
         with torch.autocast("cpu", self.dtype):
             result = type(self.module).forward(self.module, *args, **kwargs)
         return importlib.import_module("accelerate.utils").convert_to_fp32(result)
+
+
+@stored
+def environment_with(own: dict[str, object] | None) -> object:
+    """The replay's own environment, or a copy of it with what the program had added to its copy."""
+    return os.environ if own is None else {**os.environ, **own}
 
 
 def _autocast_in(function: object, depth: int = 0) -> torch.dtype | None:
@@ -126,6 +132,8 @@ class _Packer(TensorPickler):
         cls: Any = type(value)
         if value is UNKNOWN or value is GONE:
             return Placeholder, ("an object that was gone by the time the error surfaced",)
+        if cls is EnvironmentCopy:
+            return environment_with, (value.own,)
         if cls is Placeholder:
             return Placeholder, (vars(value)["_what"],)
         if issubclass(cls, torch.nn.Module):
@@ -216,5 +224,5 @@ def pack(cargo: Cargo, needed: object, shown: object = None, with_grads: bool = 
     packer.rank = SHOWN
     packer.dump(packer.trimmer.trimmed(shown))
     name = f"starts/{len(cargo.pickles)}.pickle"
-    cargo.pickles[name] = Secrets().hidden_in_bytes(file.getvalue())
+    cargo.pickles[name] = packer.trimmer.secrets.hidden_in_bytes(file.getvalue())
     return name

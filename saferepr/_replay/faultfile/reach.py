@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import itertools
 import re
 import sys
 import types
@@ -15,7 +14,7 @@ from typing import Any
 
 from saferepr._base.interrupts import ignoring
 from saferepr._base.places import Owner, owner_of
-from saferepr._inspect.diagnosis.names import members
+from saferepr._base.walking import closure_of, members
 from saferepr._replay.restart.environment import MAIN, users_modules
 from saferepr._replay.restart.pauses import codes_in
 
@@ -38,13 +37,13 @@ class Reach:
         self._seen: dict[int, object] = {}
 
     def add(self, value: object) -> None:
-        """A function, class or module that a start holds, or the class of one of its objects."""
+        """Adds a function, class or module that a start holds, or the class of an object."""
         if id(value) not in self._seen and len(self._seen) < _MOST_OBJECTS:
             self._seen[id(value)] = value
             self._waiting.append(value)
 
     def add_statements(self, statements: Iterable[ast.AST], namespace: dict[str, object]) -> None:
-        """Those that a `frame` start runs."""
+        """Adds the statements that a `frame` start runs."""
         dotted = _DOTTED_NAME.findall("\n".join(map(ast.unparse, statements)))
         words = {word for name in dotted for word in name.split(".")}
         self._attributes |= words
@@ -53,7 +52,7 @@ class Reach:
             self._read_whole(namespace.get(word) for word in words)
 
     def globals_read(self) -> dict[str, dict[str, object]]:
-        """By module."""
+        """The values of the globals that may be read, by module and name."""
         while True:
             while self._waiting:
                 self._follow(self._waiting.popleft())
@@ -98,7 +97,7 @@ class Reach:
             self._read_whole(namespace.get(name) for name in loaded)
 
     def _follow_import_of(self, module: types.ModuleType) -> None:
-        """Its top level runs again in the replay, and may read other modules' options."""
+        """A module's top level runs again in the replay, and may read other modules' options."""
         self._names_by_module.setdefault(module.__name__, set())
         if module.__name__ in MAIN:
             return
@@ -121,12 +120,10 @@ class Reach:
 
 
 def _parts_of(value: Any) -> Iterator[object]:
-    """What may hold more of the user's code."""
+    """The parts of `value` that may hold more of the user's code."""
     cls = type(value)
     if cls is types.FunctionType:
-        for cell in value.__closure__ or ():
-            with ignoring(ValueError):  # It is empty.
-                yield cell.cell_contents
+        yield from (captured for _, _, captured in closure_of(value))
     elif issubclass(cls, type):
         yield from value.__mro__
         if _is_users(value):
@@ -139,7 +136,7 @@ def _parts_of(value: Any) -> Iterator[object]:
         yield value.func
     else:
         yield cls
-        yield from (member for _, member in itertools.islice(members(value), _MOST_MEMBERS))
+        yield from (member for _, _, member in members(value, _MOST_MEMBERS))
 
 
 def _is_users(cls: type) -> bool:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -13,9 +11,9 @@ import torch
 
 import saferepr
 from saferepr._base import places
-from saferepr._base.errors import SafereprError
-from saferepr._base.interrupts import ignoring, ours
+from saferepr._base.interrupts import ours
 from saferepr._base.source_code import source_of
+from saferepr._base.storing.atomic import written_atomically
 from saferepr._base.storing.secrets import Secrets
 from saferepr._base.text import size_text, stderr_is_terminal, write_to_stderr
 from saferepr._base.views import plain_torch
@@ -37,20 +35,8 @@ _QUIET_SECONDS = 1.0
 
 
 def write_fault_file(path: Path, target: Target, diagnosis: Diagnosis | None, budget: int) -> Path:
-    temporary = None
-    try:
-        if path.exists() and not path.is_file():
-            raise SafereprError(f"{path} cannot be written: it is not a regular file")
-        real = Path(os.path.realpath(path))
-        descriptor, temporary = tempfile.mkstemp(".partial", ".saferepr-", real.parent)
-        with os.fdopen(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-            _write(archive, target, diagnosis, budget)
-        os.replace(temporary, real)
-    except ours(OSError) as error:
-        raise SafereprError(f"{path} cannot be written: {error.strerror or error}") from None
-    finally:
-        with ignoring(OSError):
-            os.remove(temporary or "")
+    with written_atomically(path) as draft, zipfile.ZipFile(draft.file, "w") as archive:
+        _write(archive, target, diagnosis, budget)
     return path
 
 
@@ -71,6 +57,8 @@ def _write(
         _write_tensors(archive, plan.cargo.table, budget - plan.cargo.allowance.charged)
     files = {frame.location.file for frame in frames if frame.location.is_users}
     files |= {start["location"]["file"] for start in plan.starts}
+    secrets, surroundings = Secrets(), environment.capture()
+    surroundings["argv"] = secrets.hidden_in_arguments(surroundings["argv"])
     manifest: Manifest = {
         "format": FORMAT,
         "saferepr": saferepr.__version__,
@@ -82,34 +70,34 @@ def _write(
         "in_graph": bool(culprit and culprit.in_graph),
         "operand_digest": operand_digest(culprit.breach.values) if culprit else None,
         "ruled_out": places_ruled_out() if diagnosis and not culprit else [],
-        "frames": [_frame(frame) for frame in frames],
+        "frames": [_frame(frame, secrets) for frame in frames],
         "sources": {f: text for f in sorted(files) if len(text := source_of(f)) <= _LONGEST_SOURCE},
         "cells": {file: cell for file in sorted(files) if (cell := places.cell_name(file))},
-        "environment": environment.capture(),
+        "environment": surroundings,
         "starts": plan.starts,
         "skipped": plan.skipped,
         "budget": budget,
         "tensors": [_tensor(entry) for entry in plan.cargo.table.entries],
     }
-    archive.writestr(MANIFEST, json.dumps(_without(Secrets(), manifest), allow_nan=False))
+    archive.writestr(MANIFEST, json.dumps(_without(secrets, manifest), allow_nan=False))
 
 
 def _without(secrets: Secrets, value: object) -> object:
     if isinstance(value, dict):
-        return {_without(secrets, key): _without(secrets, item) for key, item in value.items()}
+        return {key: _without(secrets, item) for key, item in value.items()}
     if isinstance(value, list):
         return [_without(secrets, item) for item in value]
-    return secrets.hidden_in(value) if isinstance(value, str) else value
+    return secrets.hidden_in_source(value) if isinstance(value, str) else value
 
 
-def _frame(frame: variables.Variables) -> SavedFrame:
+def _frame(frame: variables.Variables, secrets: Secrets) -> SavedFrame:
     text_of = describe_noted if frame.when == "culprit" else describe
     shown = list(frame.values.items())[:_MOST_VARIABLES]
     return {
         "location": frame.location.to_dict(),
         "when": frame.when,
         "text": frame.location.text.strip()[:500],
-        "variables": {name: text_of(value) for name, value in shown},
+        "variables": {name: secrets.hidden_in(text_of(value)) for name, value in shown},
     }
 
 

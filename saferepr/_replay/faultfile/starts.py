@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from saferepr._base.errors import SafereprError
 from saferepr._base.interrupts import ours
 from saferepr._base.places import Location, Owner, Place, users_location
 from saferepr._base.source_code import is_in_training_loop
@@ -35,11 +36,12 @@ from saferepr._replay.faultfile.manifest import (
     SavedModes,
     Start,
 )
+from saferepr._replay.faultfile.moved import with_moved_tensors
 from saferepr._replay.faultfile.packing import Cargo, pack, unimportable_modules_by_value
 from saferepr._replay.faultfile.reach import Reach
 from saferepr._replay.faultfile.trimming import Allowance
 from saferepr._replay.restart.outline import NO_STATEMENTS
-from saferepr._watch.recorder.call import KernelCall, Noted
+from saferepr._watch.recorder.call import Call, KernelCall, Noted
 from saferepr._watch.recorder.kernel import KernelKind
 
 _MOST_FRAMES = 3
@@ -107,7 +109,7 @@ def _has_statements(scope: Scope) -> bool:
 
 
 def _is_training(scope: Scope) -> bool:
-    """Of a library's frame, only the counters of such a loop are noted."""
+    """Whether the scope is in a training loop. Only then has a library's frame any variables."""
     return is_in_training_loop(scope.location) if scope.location.is_users else bool(scope.variables)
 
 
@@ -134,10 +136,10 @@ def _live_frames(target: Target) -> Iterator[Candidate]:
                 return  # Its callers would ask again, or train all over again.
 
 
-def _noted_frames(target: Target, call: Noted) -> Iterator[Candidate]:
+def _noted_frames(target: Target, call: Call | KernelCall) -> Iterator[Candidate]:
     """The selected frame or the nearest caller that holds the culprit; then inward and outward."""
     live = {id(at.frame.f_code): at for at in target.positions}
-    scopes = [scope for scope in scopes_of(call) if not scope.location.in_graph]
+    scopes = [scope for scope in with_moved_tensors(call) if not scope.location.in_graph]
     # Replaying the call of a training loop would train all over again.
     loops = [n for n, scope in enumerate(scopes) if _is_training(scope)]
     usable = [
@@ -179,7 +181,8 @@ def _prepare_call(call: Noted, module_call: ModuleCall, cargo: Cargo) -> CallSta
 
 def _prepare_kernel(call: KernelCall, cargo: Cargo) -> KernelStart:
     launch = call.kernel.launch
-    assert launch
+    if launch is None or launch.function is None:
+        raise SafereprError("its function is gone")
     return {
         "kind": "kernel",
         "location": _place([scope.location for scope in scopes_of(call)]),
@@ -189,7 +192,7 @@ def _prepare_kernel(call: KernelCall, cargo: Cargo) -> KernelStart:
 
 
 def _operator_start(culprit: Culprit, cargo: Cargo) -> OperatorStart:
-    """In JSON alone, so that any Python and any torch can run it."""
+    """The culprit's call in JSON alone, so that any Python and any torch can run it."""
     call, breach = culprit.call, culprit.breach
     checked = [call.operator.names[place] for place in call.operator.checked]
 

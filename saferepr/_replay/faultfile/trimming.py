@@ -1,21 +1,26 @@
-"""Keeps data sets, and data past the budget, out of a fault file's pickles."""
+"""Keeps data sets, the environment, and data past the budget out of a fault file's pickles."""
 
 from __future__ import annotations
 
 import collections
 import functools
 import mmap
+import os
 import pickle
 import sys
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from saferepr._base.interrupts import ignoring
+from saferepr._base.storing.secrets import Secrets
 from saferepr._base.text import size_text
 from saferepr._base.views import View
+from saferepr._base.walking import items_of, pairs_of
 from saferepr._replay.faultfile.placeholder import Placeholder
+from saferepr._watch.recorder.notes import Container
 
 _MOST_DATA = 128 << 20
 _FREE_DATA = 256 << 10  # Even the smallest budget has room for options and labels.
@@ -47,11 +52,19 @@ class Allowance:
         return is_granted
 
 
+@dataclass(frozen=True)
+class EnvironmentCopy:
+    """Stands for a copy of the environment with `own` added, or with None for `os.environ`."""
+
+    own: object
+
+
 class Trimmer:
-    """It serves one pickle, in which each object is charged once."""
+    """Trims the objects of one pickle, and charges each of them once."""
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance, self._tensors = allowance, 0
+        self.secrets = Secrets()
         # Each original is kept beside its result, so that its id is not reused.
         self._trimmed: dict[int, tuple[object, object]] = {}
 
@@ -61,7 +74,11 @@ class Trimmer:
         The pickler shows built-in collections and text to no hook, so this looks inside them.
         """
         cls = type(value)
-        if cls in _SCALARS and (cls not in _TEXT or len(value) <= _SMALL):
+        if cls is str and not self.secrets.is_environment(value):
+            value = self.secrets.hidden_in_value(value)
+            if len(value) <= _SMALL:
+                return value
+        elif cls in _SCALARS and cls is not str and (cls is not bytes or len(value) <= _SMALL):
             return value
         if id(value) not in self._trimmed:
             self._trimmed[id(value)] = value, value  # A cycle ends here.
@@ -70,6 +87,14 @@ class Trimmer:
 
     def _trim(self, value: Any) -> object:
         cls = type(value)
+        if cls is type(os.environ):
+            return EnvironmentCopy(None)
+        if cls is Container and value.keys and self.secrets.is_environment(value.plain()):
+            return self._trim(value.plain())
+        if self.secrets.is_environment(value):
+            if not issubclass(cls, dict):
+                return Placeholder("a copy of the environment")
+            return EnvironmentCopy(self.trimmed(self.secrets.without_environment(value)))
         if cls in _TEXT:
             return self._if_granted(value, len(value) if cls is str else memoryview(value).nbytes)
         if issubclass(cls, torch.Tensor):
@@ -97,7 +122,9 @@ class Trimmer:
         )
         if (granted := self._if_granted(value, text)) is not value or cls not in _COLLECTIONS:
             return granted  # The items of a subclass are trimmed when it is reduced.
-        kept = [self.trimmed(part) for part in parts]
+        # A dictionary's keys are the names by which code asks for its values.
+        is_name = [cls is dict and not n % 2 and type(part) is str for n, part in enumerate(parts)]
+        kept = [p if name else self.trimmed(p) for p, name in zip(parts, is_name, strict=True)]
         if all(new is old for new, old in zip(kept, parts, strict=True)):
             return value
         return dict(zip(kept[::2], kept[1::2], strict=True)) if cls is dict else cls(kept)
@@ -138,20 +165,19 @@ class Trimmer:
 
 
 def is_array(cls: type) -> bool:
-    """Such an object is charged as a whole."""
+    """Whether `cls` is an array or a table, which is charged as a whole."""
     return any(str(base.__module__).partition(".")[0] in _ARRAY_LIBRARIES for base in cls.__mro__)
 
 
 def _parts_of(collection: Any) -> Collection[Any]:
     """A mapping's keys and values in turn, or a sequence's items. No subclass's code runs."""
-    if isinstance(collection, dict):
-        return [part for pair in list(dict.items(collection)) for part in pair]
-    base: Any = next(c for c in (*_COLLECTIONS, collections.deque) if isinstance(collection, c))
-    return list(base.__iter__(collection))
+    if (pairs := pairs_of(collection)) is not None:
+        return [part for pair in pairs for part in pair]
+    return items_of(collection) or []
 
 
 def _objects_in(parts: Collection[Any]) -> int:
-    """Rows count by their items, as in a list of episodes."""
+    """The number of objects in a collection. Rows count by their items, as episodes do."""
     counts = collections.Counter(map(type, parts))
     if len(counts) == 1 and 1 < counts[list] <= _MOST_OBJECTS:
         counts = collections.Counter(type(item) for row in parts for item in row)

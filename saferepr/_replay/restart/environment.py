@@ -1,24 +1,19 @@
-"""What a program knew at import: its arguments, path and folder, and its modules' options."""
+"""What a program knew at import: its arguments, path and folder, and its modules' digests."""
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import os
 import pathlib
 import sys
 import time
 import types
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from saferepr._base.interrupts import ignoring, ours
 from saferepr._base.places import Owner, owner_of
 
 MAIN = ("__main__", "__mp_main__")
-
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), pathlib.PurePath)
-_HOLDERS = (list, tuple, set, frozenset, dict, argparse.Namespace, types.SimpleNamespace)
-_MOST_ITEMS = 1000
 
 
 class Environment(TypedDict):
@@ -54,7 +49,7 @@ def digest_of(file: str) -> str | None:
 
 
 def capture() -> Environment:
-    """No environment variables: they hold secrets, and fault files get passed around."""
+    """Leaves out the environment's variables, which hold secrets: fault files get passed around."""
     try:
         folder: str | None = os.getcwd()
     except ours(OSError):
@@ -84,18 +79,3 @@ def restore(environment: Environment) -> None:
 def edited_files(environment: Environment) -> list[str]:
     digests = environment["digests"].items()
     return [file for file, digest in digests if digest_of(file) not in (digest, None)]
-
-
-def is_plain(value: Any, depth: int = 0) -> bool:
-    cls = type(value)
-    if cls in _PLAIN or cls in (pathlib.PosixPath, pathlib.WindowsPath):
-        return True
-    if cls not in _HOLDERS or depth > 5:
-        return cls.__module__ == "torch" and cls.__name__ in ("dtype", "Size")
-    holder = getattr(value, "__dict__", value)
-    items = (
-        [*holder, *holder.values()]
-        if isinstance(holder, dict) and len(holder) <= _MOST_ITEMS
-        else holder
-    )
-    return len(items) <= 2 * _MOST_ITEMS and all(is_plain(item, depth + 1) for item in items)

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from saferepr._base.views import View
-from saferepr._replay.restart.environment import is_plain
 from saferepr._replay.restart.outline import SCOPES, Outline, Step, own_nodes
+from saferepr._replay.restart.plain_data import is_plain
 from saferepr._watch.recorder.notes import Container
 
 _CHANGING_METHODS = frozenset(

@@ -34,6 +34,7 @@ from saferepr._replay.run.callers import callers_of, names_for_the_console
 from saferepr._replay.run.inspector import HostReads, InputChanged, Inspector
 from saferepr._replay.run.project import Project
 from saferepr._replay.run.provenance import key_of
+from saferepr._replay.run.result import Origin
 from saferepr._replay.run.span import SuspectStretch
 from saferepr._watch.operators.table import operators
 
@@ -84,6 +85,11 @@ class Attempt:
     def outline(self) -> Outline:
         assert self.start["kind"] == "frame"
         return self.project.outline_of(self.start, self.cut)
+
+    @property
+    def lost(self) -> list[str]:
+        """The inputs that are stand-ins although the budget had room for them."""
+        return [path for path in self.stand_ins if self.inputs[path] in ("lost", "uncomputed")]
 
     @property
     def has_run_an_edit(self) -> bool:
@@ -169,8 +175,12 @@ class Attempt:
         )
         if not (is_visited or file in self.project.edited):  # A person may change what they like.
             self.inspector.protected = code, self.outline.steps[-1].statement.lineno
-        remade = Flow(self.outline.steps).remade
-        inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in remade}
+        flow, whole = (
+            Flow(self.outline.steps),
+            self.project.outline_of(self.start, self.start["cuts"][0]),
+        )
+        unseen = flow.remade | (Flow(whole.steps).inputs - flow.inputs)
+        inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in unseen}
         return frame_code.runner(code, namespace, variables.values()), inputs
 
     def _load_call(self, unpickler: TensorUnpickler, pauses: bool) -> _Loaded:
@@ -247,9 +257,10 @@ class Attempt:
             if facts["region"] is None:
                 self.stand_ins.append(path)
                 continue
+            is_certain = facts["source"] != "unsure"
             for follower in (self.inspector.non_finite, self.inspector.shadows):
                 if follower:
-                    follower.add_input(tensor, path)
+                    follower.add_input(tensor, Origin(input=path, is_certain=is_certain))
 
     def _sets_itself(self, mode: str) -> bool:
         """Whether the frame enters that mode on its own, so that it was not on from the start."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from saferepr._base import _torch
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.places import Location, users_location
+from saferepr._base.views import View
 from saferepr._inspect.diagnosis.target import of_frame
 from saferepr._inspect.diagnosis.wording.rows import function_called_at
-from saferepr._replay.run.provenance import NonFinite, Taint, key_of, tensors_among
+from saferepr._replay.run.non_finite import NonFinite
+from saferepr._replay.run.provenance import Taint, key_of, tensors_among
 from saferepr._replay.run.result import Origin
 from saferepr._replay.run.shadows import Shadows
 from saferepr._replay.run.span import SuspectStretch
@@ -51,8 +54,19 @@ def _stack() -> list[Location]:
     return of_frame(sys._getframe()).stack
 
 
-def _users_line() -> Location | None:
-    return users_location(_stack())
+def _written(overload: _torch.Overload, given: dict[str, object]) -> list[torch.Tensor]:
+    arguments = _torch.schema_of(overload).arguments
+    return tensors_among(
+        given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write
+    )
+
+
+def _outputs(result: object, written: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [*{id(tensor): tensor for tensor in tensors_among([result]) + written}.values()]
+
+
+def _try(overload: _torch.Overload, given: dict[str, object]) -> list[torch.Tensor]:
+    return _outputs(overload(**given), _written(overload, given))
 
 
 def _by_name(
@@ -101,43 +115,41 @@ class Inspector(TorchDispatchMode):
         with _torch.NoTorchFunction():
             if operator:
                 self._check(operator, args, kwargs)
-            given = [*args, *kwargs.values()]
-            inputs, written = tensors_among(given), self._written(overload, args, kwargs)
-            inherited = self.non_finite.inherited(inputs) if self.non_finite else None
+            given = _by_name(overload, args, kwargs)
+            inputs, written = tensors_among(given.values()), _written(overload, given)
+            self._protect_inputs(written)
             self.used_random |= torch.Tag.nondeterministic_seeded in overload.tags and (
                 "attention" not in str(overload)
             )
-            carried = None
-            if self.shadows:
-                carried = self.shadows.carried(overload, _by_name(overload, args, kwargs))
+            non_finite, shadows = self.non_finite, self.shadows
+            if "empty" in overload.name():  # Its result holds leftovers, which come from nowhere.
+                non_finite = shadows = None
+            trial = functools.partial(_try, overload)
+            trials = non_finite.trials(given, trial) if non_finite else []
+            carried = shadows.carried(overload, given) if shadows else None
             result = overload(*args, **kwargs)
-            outputs = tensors_among([result]) + written
+            outputs = _outputs(result, written)
             for taint in (self.stand_ins, self.unsure):
                 taint.follow(overload, inputs, outputs)
-            if self.non_finite:
-                scalars = [value for value in given if isinstance(value, float)]
-                self.non_finite.follow(overload, scalars, inherited, inputs, outputs, _users_line)
-            if self.shadows and "empty" not in overload.name():
-                for output in {id(tensor): tensor for tensor in outputs}.values():
-                    self.shadows.follow(output, carried, _users_line)
+            here = functools.partial(self._origin_here, outputs)
+            if non_finite:
+                non_finite.follow(given, outputs, trials, here)
+            if shadows:
+                shadows.follow(outputs, carried, here)
         return result
 
-    def _written(
-        self, overload: _torch.Overload, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> list[torch.Tensor]:
-        schema = _torch.schema_of(overload)
-        if not schema.is_mutable:
-            return []
-        given = _by_name(overload, args, kwargs)
-        written = tensors_among(
-            given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
-        )
+    def _origin_here(self, outputs: list[torch.Tensor]) -> Origin:
+        user = users_location(stack := _stack())
+        in_doubt = any(t.affect(each) for t in (self.stand_ins, self.unsure) for each in outputs)
+        through = stack[-1] if stack and stack[-1] is not user else None
+        return Origin(user, through=through, is_certain=not in_doubt)
+
+    def _protect_inputs(self, written: list[torch.Tensor]) -> None:
         if self.protected and not self.inputs.isdisjoint(map(key_of, written)):
             code, last_line = self.protected
             for position in of_frame(sys._getframe()).positions:
                 if position.frame.f_code is code and position.location.line < last_line:
                     raise InputChanged(position.location.line)
-        return written
 
     def _check(
         self, operator: Operator, args: tuple[object, ...], kwargs: dict[str, object]
@@ -150,10 +162,12 @@ class Inspector(TorchDispatchMode):
         function = function_called_at(stack[-1]) if (stack := _stack()) else None
         error: Exception = RuntimeError(breach.headline(function or name))
         doubts = self.stand_ins.affect(operand), self.unsure.affect(operand)
-        blemish = self.non_finite.blemish_of(operand) if self.non_finite else None
-        nan_origin = origin = blemish.origin if blemish else None
-        if not origin and self.shadows and self.shadows.value == breach.value:
-            origin = self.shadows.origin_of(operand, breach.position or [])
+        nan_origin = origin = None
+        if breach.position is not None and View.of(operand):
+            if self.non_finite:
+                nan_origin = origin = self.non_finite.labels.origin_at(operand, breach.position)
+            if not origin and self.shadows and self.shadows.value == breach.value:
+                origin = self.shadows.labels.origin_at(operand, breach.position)
         if operator.rule.cpu_checks:
             try:
                 operator.overload(*args, **kwargs)

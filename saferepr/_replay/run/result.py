@@ -21,6 +21,7 @@ class ErrorDict(TypedDict):
 
 class OriginDict(TypedDict):
     location: Place | None
+    through: Place | None
     input: str | None
 
 
@@ -56,9 +57,12 @@ class Origin:
     location: Location | None = None
     input: str | None = None
     detail: str | None = None
+    through: Location | None = None  # This is the library's line, if the user's line calls one.
+    is_certain: bool = True  # No stand-in and no unsure input had a part in the value.
 
     def to_dict(self) -> OriginDict:
-        return {"location": self.location.to_dict() if self.location else None, "input": self.input}
+        location, through = (at.to_dict() if at else None for at in (self.location, self.through))
+        return {"location": location, "through": through, "input": self.input}
 
 
 @dataclass
@@ -114,7 +118,9 @@ class Result:
         rows = []
         if (origin := self.origin or self.nan_origin) and origin.location:
             rows.append(Row("origin", f"{self.bad_value} first appears at {origin.location.short}"))
-            rows += [Row("", f"  {text}")] if (text := origin.location.text.strip()) else []
+            rows += _quoted(origin.location)
+            if origin.through:
+                rows += [Row("", f"through {origin.through}"), *_quoted(origin.through)]
         elif origin:
             rows.append(Row("origin", f"{origin.input} already held {self.bad_value}"))
         rows += [Row("", origin.detail)] if origin and origin.detail else []
@@ -125,6 +131,10 @@ class Result:
                 by_source.setdefault(source, []).append(path)
         rows += [Row("inputs", f"{s}: {listed(paths, 4)}") for s, paths in by_source.items()]
         return rows + [Row("note", note) for note in self.notes]
+
+
+def _quoted(location: Location) -> list[Row]:
+    return [Row("", f"  {text}")] if (text := location.text.strip()) else []
 
 
 def unsupported(*reasons: str) -> Result:

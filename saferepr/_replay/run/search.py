@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,14 +22,16 @@ from saferepr._replay.faultfile.loading import dtype_named
 from saferepr._replay.faultfile.manifest import Start, kind_of_fault
 from saferepr._replay.faultfile.options import restore_options
 from saferepr._replay.restart import environment
+from saferepr._replay.restart.soundness import Flow
 from saferepr._replay.run.attempt import Attempt
 from saferepr._replay.run.inspector import InputChanged
 from saferepr._replay.run.isolation.confinement import Confinement
 from saferepr._replay.run.isolation.cpu_only import make_cuda_mean_cpu
 from saferepr._replay.run.project import Project
-from saferepr._replay.run.result import Result, unsupported
+from saferepr._replay.run.result import Origin, Result, unsupported
 from saferepr._replay.run.triton_bounds import interpret_kernels
 from saferepr._replay.run.verdict import (
+    finding_like_the_devices,
     may_be_the_fault,
     outcome_of,
     result_of,
@@ -53,6 +57,9 @@ class _Tried(NamedTuple):
             return -math.inf
         if self.attempt.edits_run and self.result.outcome != "unsupported":
             return -len(self.attempt.edits_run)
+        if self.result.outcome == "reproduced":
+            # Real values beat zeros, and any of the user's code beats the lone operator.
+            return 0.2 if self.result.start == "operator" else 0.1 if self.attempt.lost else 0
         # A broken rule that may be the fault tells the user more than a run that passed.
         return 0.5 if may_be_the_fault(self.attempt) else _BEST_FIRST.index(self.result.outcome)
 
@@ -92,36 +99,46 @@ class Search:
         # Only the best attempt is kept, since each holds its own copy of the tensors.
         best: _Tried | None = None
         summaries: list[str] = []
+        origins: list[Origin] = []
         is_searching = kind_of_fault(self._file.manifest) not in (None, "device-mismatch")
         diagnosed = (self._file.manifest["diagnosis"] or {"value": None}).get("value")
         follow = diagnosed if isinstance(diagnosed, (int, float)) else None
         for attempt in self._attempts(self._file.manifest["starts"], follow):
+            if isinstance(attempt.error, InputChanged):
+                summaries.append(summary_of(attempt))
+                continue
             tried = _Tried(result_of(attempt), attempt)
+            origins += _certain_origins(attempt)
             tried.result.notes += self._side_effects()
             summaries += [] if tried.result.outcome == "reproduced" else [summary_of(attempt)]
             # Without a fault to look for, the first start that runs is the answer.
             is_answer = not is_searching and _is_conclusive(attempt)
             if best is None or is_answer or tried.rank < best.rank:
                 best = tried
-            is_found = tried.result.outcome == "reproduced" and not self._has_untested_edits(tried)
+            is_found = tried.result.outcome == "reproduced" and not attempt.lost
+            is_found &= not self._has_untested_edits(tried)
             if is_answer or is_found or tried.is_fixed:
                 break
         if best is None:
             return unsupported(*self._notes or ["no frame of the user's could be replayed"]), None
         others = [summary for summary in summaries if summary != summary_of(best.attempt)]
-        best.result.notes += [*self._notes, *dict.fromkeys(others)]
+        reasons = [*self._notes, *dict.fromkeys(others)]
+        if best.result.start == "operator":
+            first, *reasons = reasons or ["none of your own code was on the stack"]
+            reasons.insert(0, f"only the operator was replayed: {first}")
+        best.result.notes += reasons
         best.result.edited = self._project.edited
         if not best.is_fixed and self._has_untested_edits(best):
             best.result.notes.insert(0, _UNTESTED)
         if best.result.outcome == "reproduced":
-            self._look_further_back(best)
+            self._look_further_back(best, origins)
         return best
 
     def _has_untested_edits(self, tried: _Tried) -> bool:
         return len(tried.attempt.edits_run) < len(self._project.edited_statements)
 
-    def _look_further_back(self, best: _Tried) -> None:
-        """For the line that made the value, which may lie in a caller."""
+    def _look_further_back(self, best: _Tried, origins: list[Origin]) -> None:
+        """Looks for the line that made the value, which may lie in an earlier step or a caller."""
         result, attempt, finding = best.result, best.attempt, best.attempt.inspector.finding
         if finding is None or (result.origin and result.origin.location):
             return
@@ -129,13 +146,13 @@ class Search:
         further = [s for s in starts[starts.index(attempt.start) + 1 :] if s["kind"] == "frame"]
         # The CPU's value may differ from the device's, which was the one that was followed.
         again = [] if result.origin or attempt.follow == value else [attempt.start]
-        for other in self._attempts([*again, *further], value if math.isfinite(value) else None):
-            found = result_of(other)
-            if found.outcome == "reproduced" and found.origin:
-                if found.origin.location or not result.origin:
-                    result.origin = found.origin
-                if found.origin.location:
-                    return
+        others = self._attempts([*again, *further], value if math.isfinite(value) else None)
+        found = itertools.chain(
+            origins, itertools.chain.from_iterable(map(_certain_origins, others))
+        )
+        result.origin = next((o for o in found if o.location), next(iter(origins), result.origin))
+        if not (result.nan_origin or math.isfinite(value)):
+            result.nan_origin, result.bad_value = result.origin, Result.bad_value
 
     def _side_effects(self) -> list[str]:
         written, refused = self.scratch.written, self._confinement.refused
@@ -153,9 +170,13 @@ class Search:
             cuts = start["cuts"] if start["kind"] == "frame" else [0]
             while cuts:
                 (attempt := self.fresh(start, cuts[0], follow)).run()
-                if not isinstance(attempt.error, InputChanged):
-                    yield attempt
+                yield attempt
                 cuts = _later_cuts(attempt, cuts[1:])
+
+
+def _certain_origins(attempt: Attempt) -> list[Origin]:
+    finding = finding_like_the_devices(attempt)
+    return [finding.origin] if finding and finding.origin and finding.origin.is_certain else []
 
 
 def _is_conclusive(attempt: Attempt) -> bool:
@@ -166,7 +187,7 @@ def _is_conclusive(attempt: Attempt) -> bool:
 
 
 def _later_cuts(attempt: Attempt, cuts: list[int]) -> list[int]:
-    """Those past the step that went wrong. If none did, only the last is worth a try."""
+    """The cuts past the step that went wrong or needed a lost input, or else only the last."""
     if not (cuts and attempt.loaded) or attempt.start["kind"] != "frame":
         return []
     error, steps = attempt.error, attempt.outline.steps
@@ -175,5 +196,9 @@ def _later_cuts(attempt: Attempt, cuts: list[int]) -> list[int]:
     if line is not None and line < steps[-1].statement.lineno:
         firsts = {cut: attempt.project.outline_of(attempt.start, cut).steps[0] for cut in cuts}
         return [cut for cut, step in firsts.items() if step.statement.lineno > line]
+    if lost := {re.split(r"\W", path)[0] for path in attempt.lost}:
+        outlines = {cut: attempt.project.outline_of(attempt.start, cut) for cut in cuts}
+        if whole := [c for c, each in outlines.items() if lost.isdisjoint(Flow(each.steps).inputs)]:
+            return whole
     has_culprit = kind_of_fault(attempt.file.manifest) == "bad-operand"
     return cuts[-1:] if has_culprit and outcome_of(attempt) != "reproduced" else []

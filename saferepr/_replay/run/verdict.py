@@ -17,7 +17,7 @@ from saferepr._replay.faultfile.loading import NotInThisTorchError
 from saferepr._replay.faultfile.manifest import Manifest, Start, kind_of_fault
 from saferepr._replay.faultfile.proof import operand_digest
 from saferepr._replay.run.attempt import Attempt
-from saferepr._replay.run.inspector import Finding
+from saferepr._replay.run.inspector import Finding, InputChanged
 from saferepr._replay.run.result import Origin, Outcome, Result
 from saferepr._replay.run.span import is_at
 from saferepr._replay.run.triton_bounds import KernelError, TooSlowError
@@ -39,7 +39,7 @@ def _same_value(found: float, wanted: float | str | None) -> bool:
 
 def _is_the_fault(finding: Finding, manifest: Manifest) -> bool:
     diagnosis = manifest["diagnosis"]
-    if diagnosis is None or finding.from_stand_in or _rests_on_unsure_values(finding, manifest):
+    if diagnosis is None or finding.from_stand_in or finding.from_unsure:
         return False
     if diagnosis["kind"] == "unknown":
         return finding.in_span
@@ -63,18 +63,29 @@ def _is_the_kernels_fault(error: BaseException, attempt: Attempt) -> bool:
     return not is_in_doubt and any(is_at(line, diagnosis["user"]) for line in stack_of(attempt))
 
 
-def _rests_on_unsure_values(finding: Finding, manifest: Manifest) -> bool:
-    """It does not if the operand has come out exactly as the device had it."""
-    digest = manifest.get("operand_digest")
-    return finding.from_unsure and digest != operand_digest(finding.breach.values)
-
-
 def may_be_the_fault(attempt: Attempt) -> bool:
-    """Whether only unsure inputs keep it from being a reproduction."""
-    finding, manifest = attempt.inspector.finding, attempt.file.manifest
-    if finding is None or not _rests_on_unsure_values(finding, manifest):
+    """Whether only unsure inputs keep the attempt from being a reproduction."""
+    if (finding := attempt.inspector.finding) is None or not finding.from_unsure:
         return False
-    return _is_the_fault(replace(finding, from_unsure=False), manifest)
+    return _is_the_fault(replace(finding, from_unsure=False), attempt.file.manifest)
+
+
+def finding_like_the_devices(attempt: Attempt) -> Finding | None:
+    """The attempt's broken rule, if its operand is bad just as the device's was.
+
+    Doubtful inputs may have had a part in the operand, so only a certain origin is of use.
+    """
+    finding, manifest = attempt.inspector.finding, attempt.file.manifest
+    if finding is None or (diagnosis := manifest["diagnosis"]) is None:
+        return None
+    if not _is_the_fault(replace(finding, from_stand_in=False, from_unsure=False), manifest):
+        return None
+    breach = finding.breach
+    if breach.values.is_floating_point():  # The CPU rounds differently.
+        is_same = (breach.position, breach.count) == (diagnosis["position"], diagnosis["count"])
+    else:
+        is_same = manifest.get("operand_digest") == operand_digest(breach.values)
+    return finding if is_same or outcome_of(attempt) == "reproduced" else None
 
 
 def error_of(attempt: Attempt) -> BaseException | None:
@@ -94,7 +105,8 @@ def outcome_of(attempt: Attempt) -> Outcome:
         is_fault = _is_the_fault(finding, attempt.file.manifest)
         return "reproduced" if is_fault else "other-error"
     if error is None:
-        return "passed"
+        is_mismatch = kind_of_fault(attempt.file.manifest) == "device-mismatch"
+        return "unsupported" if is_mismatch else "passed"
     if _is_the_kernels_fault(error, attempt):
         return "reproduced"
     is_beyond_it = not attempt.loaded or _lacks_a_kernel(error) or isinstance(error, TooSlowError)
@@ -108,13 +120,15 @@ def title_of(start: Start) -> str:
 def summary_of(attempt: Attempt) -> str:
     """Why the search went on past this attempt."""
     finding, error, title = attempt.inspector.finding, error_of(attempt), title_of(attempt.start)
+    if isinstance(error, InputChanged):
+        return f"{title} changes one of its own inputs at line {error.line}"
     if error is None:
         return f"{title} passed{_because(attempt)}"
     if finding and finding.from_stand_in:
         return f"{title} broke a rule, but on values that come from a stand-in"
     if finding and not finding.in_span:
         return f"{title} broke a rule, but the device did not stop at this call"
-    if finding and _rests_on_unsure_values(finding, attempt.file.manifest):
+    if finding and finding.from_unsure:
         return f"{title} broke a rule, but on unsure values"
     verb = "raised" if attempt.loaded else "could not be loaded:"
     return f"{title} {verb} {one_line(f'{type(error).__name__}: {error}')}"
@@ -143,8 +157,6 @@ def differences(attempt: Attempt) -> list[str]:
 def _why_it_passed(attempt: Attempt) -> list[str]:
     kind = kind_of_fault(attempt.file.manifest)
     notes = [f"what differed: {'; '.join(found)}"] if (found := differences(attempt)) else []
-    if kind == "device-mismatch":
-        return ["a CPU run cannot show a device mismatch: every tensor is on the CPU"]
     if kind == "kernel-fault":
         return [*notes, "a race, or a kernel that has changed its own inputs, does not repeat here"]
     if kind == "unknown":
@@ -160,12 +172,10 @@ def _why_it_passed(attempt: Attempt) -> list[str]:
 
 def _notes(attempt: Attempt, outcome: str) -> list[str]:
     manifest, error, notes = attempt.file.manifest, error_of(attempt), []
-    if over := [
-        path for path in attempt.stand_ins if attempt.inputs[path] not in ("lost", "uncomputed")
-    ]:
+    if over := [path for path in attempt.stand_ins if path not in attempt.lost]:
         budget = size_text(manifest.get("budget", 0))
         notes.append(f"stand-ins (zeros) for what exceeded the budget of {budget}: {listed(over)}")
-    if absent := [path for path in attempt.stand_ins if path not in over]:
+    if absent := attempt.lost:
         notes.append(f"stand-ins (zeros) for what was lost or never computed: {listed(absent)}")
     if unsure := [path for path, source in attempt.inputs.items() if source == "unsure"]:
         notes.append(f"unsure inputs, which may hold leftovers: {listed(unsure)}")
@@ -175,6 +185,8 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
         notes.append(
             "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
         )
+    if outcome == "unsupported" and not error:
+        return ["a CPU run cannot show a device mismatch: every tensor is on the CPU", *notes]
     if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) in _KNOWN:
         caveats = "; ".join(differences(attempt))
         doubt = f"the edit may fix this input, but {caveats}"
@@ -209,7 +221,7 @@ def result_of(attempt: Attempt) -> Result:
         inputs=attempt.inputs,
         stand_ins=attempt.stand_ins,
         nan_origin=_nan_origin(attempt),
-        origin=None if not finding or _is_in_doubt(finding, attempt) else finding.origin,
+        origin=None if not finding or _is_in_doubt(finding) else finding.origin,
         bad_value=_bad_value(finding),
     )
 
@@ -220,12 +232,13 @@ def _bad_value(finding: Finding | None) -> str:
     return f"the value {number_text(finding.breach.value, finding.breach.values.dtype)}"
 
 
-def _is_in_doubt(finding: Finding, attempt: Attempt) -> bool:
-    return finding.from_stand_in or _rests_on_unsure_values(finding, attempt.file.manifest)
+def _is_in_doubt(finding: Finding) -> bool:
+    return finding.from_stand_in or finding.from_unsure
 
 
 def _nan_origin(attempt: Attempt) -> Origin | None:
     finding, non_finite = attempt.inspector.finding, attempt.inspector.non_finite
     if finding is None:
-        return non_finite.first.origin if non_finite and non_finite.first else None
-    return None if _is_in_doubt(finding, attempt) else finding.nan_origin
+        first = non_finite.first if non_finite else None
+        return first if first and first.is_certain else None
+    return None if _is_in_doubt(finding) else finding.nan_origin

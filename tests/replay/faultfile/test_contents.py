@@ -1,5 +1,6 @@
 """A fault file holds what the replay needs, and little else."""
 
+import json
 import textwrap
 import zipfile
 
@@ -79,6 +80,47 @@ def test_no_secret_of_the_environment_is_saved(programs, name, value):
     """)
     programs.run(script, f"--token={value}", **{name: value})
     assert SECRET[:12].encode() not in programs.fault_file.read_bytes()
+    assert replayed(programs)["start"] == "frame"
+
+
+def test_secrets_that_are_common_words_damage_nothing(programs):
+    programs.write("def loss(x, batch):\n    return x[batch['labels']]", "models.py")
+    script = programs.write("""
+        import json, os, models
+        def look(x, batch, key, password, url):
+            assert key in batch and password and url
+            return models.loss(x, batch).item()
+        batch = json.loads('{"labels": 0}') | {"labels": torch.tensor([5]).cuda()}
+        given = [os.environ[name] for name in ("LABEL_KEY", "DB_PASSWORD", "DB_URL")]
+        look(torch.ones(2).cuda(), batch, *given)
+    """)
+    words = {"JUPYTER_TOKEN": "python", "A_SECRET": "models"}
+    words |= {"C_TOKEN": "location", "D_TOKEN": programs.folder.name, "LABEL_KEY": "labels"}
+    secrets = {"DB_PASSWORD": "sunshine1", "DB_URL": "pg://me:hunter22@db"}
+    programs.run(script, "--password", "sunshine1", **words, **secrets)
+    saved = programs.fault_file.read_bytes()
+    assert b"sunshine1" not in saved and b"hunter22" not in saved
+    assert str(script) in json.dumps(programs.diagnosis())
+    assert replayed(programs)["start"] == "frame"
+
+
+def test_no_copy_of_the_environment_is_saved(programs):
+    programs.write("import os\nCOPY = dict(os.environ)", "settings.py")
+    script = programs.write("""
+        import argparse, json, os, settings
+        def look(x, copy, get, real, pairs, lines, text, held):
+            assert pairs and lines and text and held.env and settings.COPY
+            assert get("PATH") == real["PATH"] == copy["PATH"]
+            return x[x + copy["shift"]].item()
+        ordered = {"CUSTOMER": os.environ["CUSTOMER"], **os.environ}
+        look(
+            torch.tensor([5]).cuda(), ordered | {"shift": 1}, os.environ.get, os.environ,
+            [*ordered.items()], [f"{k}={v}" for k, v in ordered.items()], json.dumps(ordered),
+            argparse.Namespace(env=ordered),
+        )
+    """)
+    programs.run(script, CUSTOMER="db7.hospital.example")
+    assert b"db7.hospital" not in programs.fault_file.read_bytes()
     assert replayed(programs)["start"] == "frame"
 
 

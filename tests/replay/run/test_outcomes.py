@@ -41,7 +41,7 @@ def test_the_origin_of_a_nan_is_never_the_mask(programs, mask, noise, origin):
     if origin:
         assert place(found["location"]) == marked(script, origin) and found["input"] is None
     else:
-        assert found == {"location": None, "input": "noise"}
+        assert found == {"location": None, "through": None, "input": "noise"}
 
 
 def test_half_precision_stays_half_so_its_overflow_is_found(programs):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from saferepr._base import _torch
 from saferepr._base.hooking.patches import Patches
 
 _patches = Patches()
 
 _CPU = torch.device("cpu")
-_TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to, torch.device)
 _NO_EFFECT = ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats", "init")
 _ZERO = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved")
 _CONTEXTS = ("device", "device_of", "stream", "current_stream", "default_stream")
@@ -43,7 +43,7 @@ class _OnTheCpu(TorchFunctionMode):
             return args[0]
         if func is torch.Tensor.record_stream:
             return None
-        if func in _TAKE_A_DEVICE:
+        if func in (torch.Tensor.to, _torch.parse_to, torch.device):
             at = int(func is torch.Tensor.to)
             if _is_cuda(args[at] if len(args) > at else kwargs.get("type")):
                 if func is torch.device:
