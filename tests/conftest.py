@@ -1,7 +1,10 @@
+import compileall
 import functools
+import gc
 import importlib.util
 import os
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -10,8 +13,10 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
-from support import ON_RIG, forking  # noqa: E402
+from support import ON_RIG, ROOT, forking  # noqa: E402
 from support.programs import Programs  # noqa: E402
+
+PACES = ["marks at once", "marks late"]
 
 settings.register_profile(
     "seeded",
@@ -39,6 +44,9 @@ def has_native_recorder():
 
 def pytest_sessionstart(session):
     """The tests use the native recorder, unless it cannot be built or the other is asked for."""
+    # Where Python is told to write no bytecode, every fork would compile what it imports anew.
+    for folder in ("saferepr", "tests/cudarig/python"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
     if "SAFEREPR_RECORDER" not in os.environ:
         is_native = has_cuda() and forking.call(has_native_recorder)
         assert is_native or not os.environ.get("CI"), "`saferepr doctor` says why it is not built"
@@ -47,6 +55,29 @@ def pytest_sessionstart(session):
 
 def pytest_addoption(parser):
     parser.addoption("--time-limit", type=int, default=600, help="seconds for each test")
+    parser.addoption("--every-pace", action="store_true", help="each recorder at both paces")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test of either recorder at either pace gives each recorder one pace, chosen by its name."""
+    if config.getoption("every_pace"):
+        return
+    runs = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
+    has_both = {i.function for i, run in runs.items() if run.get("either_pace") == PACES[0]}
+
+    def is_spare(item):
+        run = runs.get(item, {})
+        if "either_recorder" not in run or item.function not in has_both:
+            return False
+        turn = zlib.crc32(item.originalname.encode()) + (run["either_recorder"] == "native")
+        return run["either_pace"] != PACES[turn % 2]
+
+    config.hook.pytest_deselected(items=[item for item in items if is_spare(item)])
+    items[:] = [item for item in items if not is_spare(item)]
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Otherwise a collection in a fork would copy every page of torch's objects.
 
 
 def pytest_runtest_setup(item):
@@ -86,7 +117,7 @@ def either_recorder(request, monkeypatch):
     monkeypatch.setenv("SAFEREPR_RECORDER", request.param)
 
 
-@pytest.fixture(params=["marks at once", "marks late"])
+@pytest.fixture(params=PACES)
 def either_pace(request, monkeypatch):
     """An idle device's marks land at once, and a busy one's late. A GPU keeps its own pace."""
     monkeypatch.setenv("CUDARIG_LAG", "40" if request.param == "marks late" else "0")

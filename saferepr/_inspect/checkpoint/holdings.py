@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from saferepr._base import _torch
 from saferepr._base.places import Owner
+from saferepr._base.threads import top_frames
 from saferepr._base.walking import Member, Walk, is_a, members
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis
 from saferepr._inspect.diagnosis.finding import variables
@@ -78,7 +79,7 @@ def _with_distinct_names(pairs: list[tuple[str, object]]) -> dict[str, Any]:
 
 def _roots(target: Target, diagnosis: Diagnosis) -> list[list[tuple[str, object]]]:
     """The user's variables, outermost first, and then those of libraries."""
-    running = [of_frame(top).positions for top in sys._current_frames().values()]
+    running = [of_frame(top).positions for top in top_frames().values()]
     positions = [at for each in (target.positions, *running) for at in each]
     users = [at.variables for at in positions if at.owner is Owner.USER]
     users += [at.frame.f_globals for at in positions if at.owner is Owner.USER]
