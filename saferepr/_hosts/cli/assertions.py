@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Meaning:
-    """`pattern` is searched in `<file> <kernel> <condition>`. A text names a kernel, not an operator."""
+    """What an assertion means, if `pattern` is found in `<file> <kernel> <condition>`."""
 
     pattern: str
     operators: str
@@ -60,6 +60,8 @@ MEANINGS = (
     Meaning(r"NanCheck|checkForNaN|!isnan\(", "a collective under TORCH_NCCL_NAN_CHECK=1", "no NaN in what is sent"),
     Meaning(r"index out of bounds: .*(tmp|<)", "an index or embedding lookup under torch.compile",
             "every index within the bounds that the text gives"),
+    Meaning(r"input\[0\] != 0", f"torch._assert_async without its message, as on Windows: usually {_SAMPLING}",
+            "a true condition; for sampling, finite probabilities of 0 or more, and NaN is the usual cause"),
     Meaning(r"_assert_async|TensorCompare", "torch._assert_async, which index_put with accumulate=True also uses",
             "a true condition; for index_put, every index in range"),
     Meaning(r"Reduce\.cuh|TensorTopK|Sorting|SortUtils|CUDALoops|DynamicCast|layer_norm|Depthwise|Loss.* (input_)?index >= 0",
@@ -88,7 +90,7 @@ DISGUISES = re.compile(
 
 
 def loosely(pattern: str) -> str:
-    """For a text that may have lost a space where its line was broken."""
+    """The pattern, made to fit a text that has lost a space where its line was broken."""
     return pattern.replace(" ", " ?")
 
 

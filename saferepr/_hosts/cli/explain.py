@@ -1,4 +1,4 @@
-"""`saferepr explain`."""
+"""The command `saferepr explain`."""
 
 from __future__ import annotations
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import html
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -17,15 +17,20 @@ from saferepr._inspect.diagnosis.diagnosis import Row, row_lines
 _CHUNK = 1 << 18
 _LONGEST_RECORD = 4096  # C++ signatures make long lines.
 _MOST_ASSERTIONS = 20
+_LONGEST_MESSAGE = 300
 
 _TAG = re.compile(r"</?(code|pre|span|br|p|div|b|i|em|strong)( [^<>]{0,200})?/?>")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # A terminal or an editor may have broken a line anywhere, so all line ends are taken out.
-_CLEANED = str.maketrans({"\xa0": " ", "\u202f": " ", **dict.fromkeys("\ufeff\u200b\r\n")})
+# All that matters in a log is ASCII, which without its NULs is the same in PowerShell's UTF-16.
+_CLEANED = str.maketrans(
+    {**dict.fromkeys("\xa0\u202f\ufffd│", " "), **dict.fromkeys("\0\x18\x19\ufeff\u200b\r\n")}
+)
 _OPEN, _CLOSE = "[`'\u2018]?", "[`'\u2019]?"
 _ASSERTION = re.compile(
-    rf"[Aa]ssertion\s*failed:\s*`(?P<current>.{{0,400}}?)`"
-    rf"|[Aa]ssertion(?!Error|s\b)\s*{_OPEN}(?P<older>((?!ssertion).){{1,400}}?){_CLOSE}\s*failed"
+    rf"[Aa]ssertion\s*failed:\s*`(?P<current>((?!ssertion).){{0,400}}?)`"
+    rf"|[Aa]ssertion(?!Error|s\b|\s*failed)\s*{_OPEN}"
+    rf"(?P<older>((?!ssertion).){{1,400}}?){_CLOSE}\s*failed"
 )
 _FROM_A_KERNEL = re.compile(r"(thread:\s*\[[\d,\s]+\]:?|Device-side)\s*$")
 _PLACE = re.compile(r"([\w-]+\.(?:cuh?|h|hip|py|cpp)):\d+:")
@@ -34,36 +39,23 @@ _FAULTS = {name: re.compile(loosely(pattern)) for name, pattern in FAULTS.items(
 _MISMATCH = re.compile(
     loosely("Expected all tensors to be on the same device|indices should be either on cpu")
 )
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32")):
-        if head.startswith(mark):
-            return name
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for name, zeros in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if zeros.count(0) > len(zeros) * 0.7:
-            return name
-    return "utf-8"
-
-
-def _texts(log: BinaryIO) -> Iterator[str]:
-    data = log.read(_CHUNK)
-    decoder = codecs.getincrementaldecoder(_encoding(data[:1024]))(errors="replace")
-    while data:
-        # NULs are what is left where PowerShell appended UTF-16 to a log in UTF-8.
-        yield decoder.decode(data).replace("\0", "")
-        data = log.read(_CHUNK)
+_DEVICE = re.compile(r"cpu|cuda:\d+")
+_CHECKED = re.compile(r"for\s*argument\s*(\w+?)\s*in\s*method\s*wrapper_(?:CUDA)?_*(\w+)\)")
+_INVALID_ACCESS = re.compile(
+    r"={5}\s*(?P<access>Invalid\s*__\w+__\s*\w+\s*of\s*size\s*\d+(\s*bytes)?)"
+    r".{0,80}?={5}\s*at\s*(0x\w+\s*in\s*)?(?P<place>.{1,600}?)\s*={5}"
+)
 
 
 def _windows(log: BinaryIO) -> Iterator[tuple[str, int]]:
     """Overlapping stretches of clean text, each with the offset at which its new part begins."""
     tail = ""
-    for text in _texts(log):
+    reader = io.TextIOWrapper(log, "utf-8", errors="replace")
+    while text := reader.read(_CHUNK):
         cleaned = _COLOUR.sub("", html.unescape(_TAG.sub("", (tail + text).translate(_CLEANED))))
         yield cleaned, len(tail)
         tail = cleaned[-_LONGEST_RECORD:]
+    reader.detach()
 
 
 class _Findings:
@@ -72,17 +64,22 @@ class _Findings:
         self.contexts: dict[tuple[str, str], str] = {}
         self.faults: dict[str, None] = {}
         self.disguises: dict[str, None] = {}
-        self.mismatch = False
+        self.mismatch: str | None = None  # This is torch's message.
+        self.invalid_access: re.Match[str] | None = None
         self.platforms: set[str] = set()
 
     def scan(self, text: str, new_from: int) -> None:
-        for found in _ASSERTION.finditer(text) if "ssertion" in text else ():
-            if found.end() > new_from:
-                self._add(text, found)
+        for assertion in _ASSERTION.finditer(text) if "ssertion" in text else ():
+            if assertion.end() > new_from:
+                self._add(text, assertion)
         self.faults |= {name: None for name, pattern in _FAULTS.items() if pattern.search(text)}
         self.disguises |= {found[0]: None for found in DISGUISES.finditer(text)}
         self.platforms |= {name for name, each in PLATFORMS.items() if each.sign.search(text)}
-        self.mismatch |= bool(_MISMATCH.search(text))
+        # A message that the end of a window has cut short is whole in the next.
+        if (found := _MISMATCH.search(text)) and (not self.mismatch or found.start() < new_from):
+            self.mismatch = text[found.start() :][:_LONGEST_MESSAGE]
+        if not self.invalid_access and "=====" in text:
+            self.invalid_access = _INVALID_ACCESS.search(text)
 
     def _add(self, text: str, found: re.Match[str]) -> None:
         before = text[max(0, found.start() - _LONGEST_RECORD) : found.start()]
@@ -102,7 +99,7 @@ class _Findings:
             self.contexts.setdefault(key, before[place.end() :] if place else "")
 
     def _key(self, file: str, condition: str) -> tuple[str, str]:
-        """A line that was broken at a space has lost it, and is still the same."""
+        """An assertion's key, which is the same where a broken line has lost a space."""
         squeezed = condition.replace(" ", "")
         same = (k for k in self.assertions if k[0] == file and k[1].replace(" ", "") == squeezed)
         return next(same, (file, condition))
@@ -123,13 +120,27 @@ class _Findings:
             yield row_lines(rows)
 
 
+def _mismatch_rows(message: str) -> list[Row]:
+    sentence = re.split(r"[!)]", message)[0]
+    devices = list(dict.fromkeys(_DEVICE.findall(sentence)))
+    rows = [Row("devices", " and ".join(devices))] if len(devices) == 2 else []
+    if checked := _CHECKED.search(message):
+        rows.append(Row("from", f"{checked[2]}, while it checked its argument {checked[1]}"))
+    if len(devices) == 2 and "cpu" not in devices:
+        rows.append(Row("help", "if the model spans GPUs, move one operand to the other's device"))
+    return rows
+
+
 def explanation_of(log: BinaryIO) -> str:
     findings = _Findings()
     for text, new_from in _windows(log):
         findings.scan(text, new_from)
     rows: list[Row] = []
     disguises = listed(list(findings.disguises), 4)
-    if findings.assertions or findings.faults:
+    if (invalid := findings.invalid_access) and not findings.assertions:
+        headline = "this log shows a fault: compute-sanitizer found an illegal memory access"
+        rows += [Row("access", one_line(invalid["access"])), Row("in", one_line(invalid["place"]))]
+    elif findings.assertions or findings.faults:
         what = (
             "device-side assert triggered" if findings.assertions else next(iter(findings.faults))
         )
@@ -148,6 +159,7 @@ def explanation_of(log: BinaryIO) -> str:
         headline = (
             "this log shows a device mismatch: tensors on different devices met in one operator"
         )
+        rows += _mismatch_rows(findings.mismatch)
     else:
         return "saferepr: none found: this log shows no CUDA fault"
     rows.append(Row("next", next_step(findings.platforms)))

@@ -129,3 +129,34 @@ def test_a_long_log_without_line_ends_is_read_in_flat_memory(tmp_path):
         text = explain(log)
     assert tracemalloc.get_traced_memory()[1] < 4 << 20
     assert "16000 times" in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_no_cut_of_a_long_log_makes_a_second_assertion(monkeypatch, encoding):
+    monkeypatch.setattr("saferepr._hosts.cli.log._CHUNK", 173)
+    text = explained(f"{CURRENT}\n" * 200 + CURRENT[:125], encoding)
+    assert text.count("  assertion ") == 1 and "200 times" in text
+
+
+OTHER_LOGS = {
+    "│ ❱ 27 │   outputs = model(**inputs)   │\n╰────╯\nRuntimeError: Expected all tensors to be on "
+    "the same device, but found at least two devices, cuda:1\nand cuda:0! (when checking argument "
+    "for argument target in method wrapper_CUDA_nll_loss_forward)": [
+        "devices   cuda:1 and cuda:0",
+        "nll_loss_forward, while it checked its argument target",
+    ],
+    "========= Invalid __global__ read of size 16 bytes\n=========     at 0xb40 in "
+    "/app/experts.py:88:expert_kernel\n=========     by thread (32,0,0) in block (7,0,0)": [
+        "access    Invalid __global__ read of size 16 bytes",
+        "in        /app/experts.py:88:expert_kernel",
+    ],
+    f"C:\\w\\cuda\\TensorCompare.cu:112: {THREAD.format(0)} `input[0] != 0` failed.": [
+        "usually torch.multinomial",
+        "--mode guard",
+    ],
+}
+
+
+@pytest.mark.parametrize("log", OTHER_LOGS, ids=["boxed mismatch", "sanitizer", "windows sampling"])
+def test_a_mismatch_a_sanitizers_log_and_an_assertion_without_its_message(log):
+    assert all(part in explained(log) for part in OTHER_LOGS[log]), explained(log)
