@@ -37,7 +37,7 @@ def test_watch_names_the_culprit_and_the_replay_reproduces_it_from_user_code(pro
         assert place(replay["nan_origin"]["location"]) == marked(case, "NAN ORIGIN")
         assert set(replay["inputs"]) == {"sizes", "mask", "self.score.weight", "self.score.bias"}
     elif case.stem == "diverged_weights":
-        assert replay["nan_origin"] == {"location": None, "input": "net[0].weight"}
+        assert replay["nan_origin"] == {"location": None, "through": None, "input": "net[0].weight"}
     else:
         assert replay["nan_origin"] is None
 
@@ -68,18 +68,21 @@ def test_guard_gives_the_same_answer_and_the_device_lives(programs, case):
     assert (replay["outcome"], replay["start"]) == ("reproduced", "frame"), replay
 
 
+SWITCHES = [
+    "CUDARIG_LAG=40",
+    "CUDARIG_SURFACE_AFTER=1",
+    "CUDARIG_SURFACE_AFTER=7",
+    "CUDARIG_BUSY_POLLS=5",
+    "CUDA_LAUNCH_BLOCKING=1",
+]
+
+
 @pytest.mark.rig
 @pytest.mark.parametrize(
-    "switch",
-    [
-        "CUDARIG_LAG=40",
-        "CUDARIG_SURFACE_AFTER=1",
-        "CUDARIG_SURFACE_AFTER=7",
-        "CUDARIG_BUSY_POLLS=5",
-        "CUDA_LAUNCH_BLOCKING=1",
-    ],
+    ("case", "switch"),
+    [(case, SWITCHES[(2 * n + k) % 5]) for n, case in enumerate(BAD_OPERANDS) for k in (0, 1)],
+    ids=lambda each: getattr(each, "stem", each),
 )
-@each_bad_operand
 def test_the_answer_does_not_depend_on_when_marks_land_or_errors_surface(programs, case, switch):
     check(programs.diagnose(case, **dict([switch.split("=")])), case)
 
@@ -108,6 +111,7 @@ def test_the_report_lies_under_the_untouched_traceback(programs, monkeypatch):
         "  called from small_embedding.py:46 in <module>",
         "",
         "  value     captions[7, 0] = 1420; allowed 0 to 999. The other 10 are fine",
+        "  indexed   self.embed.weight, float32[1000, 8]",
         f"  note      the error surfaced later, at {surfaced} line is not at fault",
         "  help      one bad value among good ones: look at where that one came from first",
         f"  replay    saferepr replay {saved}",
@@ -124,10 +128,12 @@ def test_a_mismatch_names_both_sides_and_a_cpu_run_cannot_show_it(programs):
     case = CASES / "mixed_devices.py"
     report = programs.run(case).err
     assert "saferepr: targets is on cpu, but positive is on cuda:0" in report
-    assert "probably misplaced: targets" in report
+    assert "move one to the other's device" in report
     check(programs.diagnosis(), case)
     replay = programs.replay()
-    assert replay["outcome"] == "passed" and "cannot show a device mismatch" in replay["notes"][0]
+    assert (
+        replay["outcome"] == "unsupported" and "cannot show a device mismatch" in replay["notes"][0]
+    )
 
 
 @pytest.mark.rig

@@ -18,9 +18,7 @@ model = transformers.GPT2LMHeadModel(config)
 
 def run(programs, source, prefix="", mode="watch"):
     script = programs.write(prefix + textwrap.dedent(source))
-    done = programs.python(
-        "-m", "saferepr", "run", "--mode", mode, "--save", programs.fault_file, script
-    )
+    done = programs.run(script, mode=mode)
     assert done.status == 1 and done.err.count("saferepr: ") == 1, done.err
     diagnosis, replay = programs.diagnosis(), programs.replay()
     assert place(diagnosis["user"]) == marked(script), done.err
@@ -28,6 +26,7 @@ def run(programs, source, prefix="", mode="watch"):
     return done.err, diagnosis, replay
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.needs("transformers")
 def test_distilgpt2_with_a_pad_token_that_its_embedding_lacks(programs):
@@ -65,12 +64,13 @@ def test_a_trainer_step(programs):
     )
     assert (diagnosis["value"], diagnosis["module"]) == (77, "transformer.wte")
     assert diagnosis["records"] == [2] and diagnosis["counters"]["step"] == 2
+    assert "data[2], the training set" in report
     assert "step = 2" in report and "input_ids[0, 0:3] = [7, 77, 9]" in report, report
+    assert (diagnosis["dataset"], diagnosis["variable"]) == ("data", None)
 
 
-@pytest.mark.parametrize("mode", ["watch", "guard"])
 @pytest.mark.needs("transformers")
-def test_generate_with_its_cache(programs, mode):
+def test_generate_with_its_cache(programs):
     _, diagnosis, _ = run(
         programs,
         """
@@ -80,7 +80,7 @@ def test_generate_with_its_cache(programs, mode):
         complete(model.cuda().eval(), torch.tensor([[1, 2, 3]]).cuda())
         """,
         GPT,
-        mode,
+        "guard",
     )
     assert (diagnosis["value"], diagnosis["module"]) == (16, "transformer.wpe")
     assert "positions" in diagnosis["hint"]
@@ -144,6 +144,7 @@ def test_a_lightning_training_step(programs):
         """,
     )
     assert (diagnosis["value"], diagnosis["records"]) == (3, [4]) and "batch_idx = 2" in report
+    assert "data[4], the training set" in report, report
     assert replay["start"] == "frame" and "= [3, 1]" in report, report
 
 

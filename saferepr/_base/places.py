@@ -137,17 +137,20 @@ class Location:
     columns: tuple[int, int | None] | None = field(default=None, compare=False)
     # A function that Dynamo rewrote is running its graph: the line is only where that begins.
     in_graph: bool = field(default=False, compare=False)
+    # The expression's last line, and its byte offset there.
+    end: tuple[int, int] | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, code: CodeType, offset: int) -> Location:
         """The location of the instruction at `offset`, which is a frame's `f_lasti`."""
         lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-        line, columns = next(lines, None) or code.co_firstlineno, None
+        line, columns, stop = next(lines, None) or code.co_firstlineno, None, None
         if sys.version_info >= (3, 11) and offset >= 0:
             _, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
             if start is not None:
                 columns = start, end if last == line else None
-        return cls(code.co_filename, line, code.co_name, columns, _is_in_graph(code, offset))
+                stop = (last, end) if last and end is not None else None
+        return cls(code.co_filename, line, code.co_name, columns, _is_in_graph(code, offset), stop)
 
     @classmethod
     def of(cls, at: Place) -> Location:

@@ -9,7 +9,7 @@ import torch
 from saferepr._base.text import listed
 from saferepr._inspect.checkpoint.holdings import Holdings
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis, call_of, facts_of
-from saferepr._inspect.diagnosis.wording.rows import counters_in
+from saferepr._inspect.diagnosis.finding.counters import counters_in
 from saferepr._inspect.evidence.culprit import gather
 from saferepr._inspect.evidence.recall import scopes_in
 from saferepr._watch.optimizers.journal import OptimizerStep

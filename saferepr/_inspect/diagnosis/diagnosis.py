@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import html
+import linecache
 import math
 import unicodedata
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict, cast
 
 from saferepr._base.contain import Failures
 from saferepr._base.places import Location, Place
+from saferepr._base.source_code import lines_of_statement
 from saferepr._base.state import session
 from saferepr._base.text import printable
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable
     from saferepr._inspect.evidence.culprit import Culprit
     from saferepr._watch.recorder.call import Call, KernelCall
+
+_MOST_LINES = 16
 
 Kind = Literal["bad-operand", "device-mismatch", "kernel-fault", "unknown"]
 
@@ -28,7 +32,7 @@ class Row(NamedTuple):
 
 
 class PrettyPrinter(Protocol):
-    """IPython's."""
+    """The printer that IPython passes to `_repr_pretty_`."""
 
     def text(self, text: str) -> None: ...
 
@@ -65,11 +69,13 @@ class DiagnosisDict(TypedDict):
     records: list[int | str] | None
     counters: dict[str, int] | None
     kernel: str | None
+    # A fault file of the second release lacks this.
+    dataset: str | None
 
 
 @dataclass(frozen=True)
 class Facts:
-    """The reference describes each, under the same name. What is unknown is None."""
+    """A diagnosis's facts, which the reference describes under the same names. None is unknown."""
 
     kind: Kind
     device: str | None
@@ -90,6 +96,7 @@ class Facts:
     records: list[int | str] | None = None
     counters: dict[str, int] | None = None
     kernel: str | None = None
+    dataset: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -170,7 +177,7 @@ def row_lines(rows: list[Row]) -> list[str]:
 
 
 def json_number(number: float) -> float | str:
-    """What JSON cannot hold exactly is a string."""
+    """The number, or its text if JSON cannot hold it exactly."""
     exact = abs(number) <= 2**53 if isinstance(number, int) else math.isfinite(number)
     return number if exact else str(number)
 
@@ -182,19 +189,26 @@ def _as_json(fact: object) -> object:
 
 
 def quoted(location: Location, underline: bool = True) -> list[str]:
-    """The source line, and under it the expression where Python knows that."""
-    line = location.text
-    if not (text := line.lstrip()):
+    """The statement at a location, with its expression underlined where Python records that."""
+    if not location.text.strip():
         return []
-    if not underline or location.columns is None:
-        return [f"  {text}"]
-    raw, indent, (start, end) = (
-        line.encode(errors="replace"),
-        len(line) - len(text),
-        location.columns,
-    )
-    before, inside = (part.decode(errors="replace") for part in (raw[indent:start], raw[start:end]))
-    return [f"  {text}", f"  {' ' * _width(before)}{'^' * _width(inside)}"]
+    numbers = lines_of_statement(location)
+    first = max(numbers.start, min(location.line - 2, numbers.stop - _MOST_LINES))
+    lines = {
+        number: linecache.getline(location.file, number).rstrip()
+        for number in range(first, min(numbers.stop, first + _MOST_LINES))
+    }
+    indent = min(len(line) - len(line.lstrip()) for line in lines.values() if line)
+    shown = ["  …"] if first > numbers.start else []
+    for number, line in lines.items():
+        shown.append(f"  {line[indent:]}")
+        if underline and location.columns and number == location.line:
+            raw, (start, end) = line.encode(errors="replace"), location.columns
+            before, inside = (
+                p.decode(errors="replace") for p in (raw[indent:start], raw[start:end])
+            )
+            shown.append(f"  {' ' * _width(before)}{'^' * _width(inside)}")
+    return shown + (["  …"] if first + _MOST_LINES < numbers.stop else [])
 
 
 def _width(text: str) -> int:

@@ -1,114 +1,155 @@
-"""Finds tensors by the names that the user's code has for them, without running any of it."""
+"""The names that the user's code has for things. Finding them runs none of that code."""
 
 from __future__ import annotations
 
 import ast
-import itertools
 import types
-from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 
-from saferepr._base import _torch
-from saferepr._base.interrupts import ours
-from saferepr._base.places import Location, Owner, owner_of
+from saferepr._base.places import Location, Owner, owner_of, users_location
 from saferepr._base.source_code import expression_at, paths_in
 from saferepr._base.views import View
+from saferepr._base.walking import Member, Walk, closure_of, is_a, members
+from saferepr._inspect.evidence.recall import Scope, leaves, plain
 from saferepr._watch.recorder.notes import Container
 
-_MOST_OBJECTS = 200_000
+# These are the variables of the frames that are still alive, as they are now.
+Present = Mapping[types.CodeType, Mapping[str, object]]
+
 _LEAVES = (str, bytes, int, float, type, types.ModuleType, type(None))
 
 
-def _attributes(value: object) -> dict[str, Any]:
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except ours(AttributeError):
-        found = {}
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                try:
-                    found[name] = slot.__get__(value)
-                except ours(AttributeError):
-                    continue
-    return found
+class Frames:
+    """The frames of a noted call, outermost first, and what each name meant in them."""
+
+    def __init__(self, scopes: list[Scope], present: Present | None = None) -> None:
+        self.scopes, self._present = scopes, present or {}
+        user = users_location([scope.location for scope in scopes])
+        # This is the depth of the frame whose line the report quotes.
+        self.user = max((n for n, s in enumerate(scopes) if s.location is user), default=-1)
+        self._scripts = {
+            scope.code.co_filename: depth
+            for depth, scope in enumerate(scopes)
+            if scope.code.co_name == "<module>"
+        }
+        self._variables: dict[int, dict[str, object]] = {}
+
+    def users(self) -> list[int]:
+        """The depths of the user's own frames, innermost first."""
+        return [n for n in reversed(range(len(self.scopes))) if self.scopes[n].location.is_users]
+
+    def variables(self, depth: int) -> dict[str, object]:
+        """A frame's variables at the call. A global that was not noted is taken as it is now."""
+        if depth not in self._variables:
+            scope, script = self.scopes[depth], self._script_of(depth)
+            noted = {} if script is None else self.scopes[script].variables
+            spaces = (scope.globals or {}, noted)
+            named = {n: each[n] for each in spaces for n in scope.code.co_names if n in each}
+            self._variables[depth] = {**named, **scope.variables}
+        return self._variables[depth]
+
+    def present(self, depth: int) -> dict[str, object]:
+        """A frame's variables and globals as they are now, as far as they still exist."""
+        scope = self.scopes[depth]
+        return {**(scope.globals or {}), **self._present.get(scope.code, {})}
+
+    def home_of(self, name: str, depth: int) -> int | None:
+        """The outer frame that owns a free or global variable, if that frame is running."""
+        if name in self.scopes[depth].code.co_freevars:
+            outer = reversed(range(depth))
+            return next((n for n in outer if name in self.scopes[n].code.co_cellvars), None)
+        return script if (script := self._script_of(depth)) != depth else None
+
+    def qualifier(self, name: str, depth: int) -> str | None:
+        """What must follow a name of the frame at `depth`, for a reader at the quoted line.
+
+        It is empty if the name means the same there, and None if it means something else.
+        """
+        user, home = self.scopes[self.user], self.scopes[depth]
+        code, is_global = user.code, name not in home.variables or home.code.co_name == "<module>"
+        if depth == self.user:
+            return ""
+        if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            theirs = user.variables
+        elif is_global and user.code.co_filename == home.code.co_filename:
+            return ""
+        else:
+            theirs = user.globals or {}
+        if name not in theirs:
+            return f" (in {home.location.function})"
+        return "" if _is_same(theirs[name], home.variables.get(name)) else None
+
+    def _script_of(self, depth: int) -> int | None:
+        return self._scripts.get(self.scopes[depth].code.co_filename)
 
 
-def members(value: Any) -> Iterator[tuple[str, object]]:
-    """What `value` holds, each with the suffix that reaches it, such as `.weight` or `['ids']`."""
-    cls = type(value)
-    if cls is Container:
-        yield from members(value.plain())
-    elif issubclass(cls, torch.nn.Module):
-        for name, member in _torch.members_of(value).items():
-            yield f"[{name}]" if name.isdigit() else f".{name}", member
-        yield from ((f".{n}", v) for n, v in _attributes(value).items() if not n.startswith("_"))
-    elif issubclass(cls, (dict, UserDict)):
-        pairs = (
-            dict.items(value)
-            if issubclass(cls, dict)
-            else _attributes(value).get("data", {}).items()
-        )
-        for place, (key, item) in enumerate(list(pairs)):
-            yield f"[{key!r}]" if type(key) in (str, int) else f"[<key {place}>]", item
-    elif issubclass(cls, (list, tuple, deque, set, frozenset)):
-        fields = getattr(cls, "_fields", ())
-        for place, item in enumerate(itertools.islice(value, _MOST_OBJECTS)):
-            yield f".{fields[place]}" if place < len(fields) else f"[{place}]", item
-    elif cls is types.MethodType:
-        yield ".__self__", value.__self__
-    elif not issubclass(cls, _LEAVES):
-        yield from ((f".{name}", item) for name, item in _attributes(value).items())
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether two notes are of one object."""
+    if type(one) is type(other) is Container:
+        pairs = zip(one.items, other.items, strict=False)
+        is_alike = (one.keys, len(one.items)) == (other.keys, len(other.items))
+        return is_alike and all(_is_same(*pair) for pair in pairs)
+    return one is other or (type(one) is type(other) is View and one == other)
 
 
-def _captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    """A function's closure and the globals that it names go by their own names."""
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ours(ValueError):
-            continue
+def is_data(value: object) -> bool:
+    """Whether a value or a note is a tensor, or a noted container with one in it."""
+    return any(is_a(leaf, torch.Tensor, View) for leaf in leaves(value))
+
+
+def _inside(value: Any, most: int) -> list[Member]:
+    if is_a(value, torch.Tensor, View):
+        return []
+    if type(value) is not types.FunctionType:
+        return members(value, most)
+    # A function's closure and the globals that it names go by their own names.
+    code, found = value.__code__, [(name, item) for _, name, item in closure_of(value)]
     if owner_of(code.co_filename) is Owner.USER:
-        yield from (
-            (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
-        )
+        found += [(n, value.__globals__[n]) for n in code.co_names if n in value.__globals__]
+    return [(_as_variable, name, item) for name, item in found]
+
+
+def _as_variable(path: str, function: object, name: str) -> str:
+    return name
 
 
 def tensors_in(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, torch.Tensor | View]]:
     """Each tensor or View under the named roots, once, by its shortest path."""
-    pending, seen = deque(roots), dict[int, object]()
-    while pending and len(seen) < _MOST_OBJECTS:
-        path, value = pending.popleft()
-        if issubclass(type(value), _LEAVES) or id(value) in seen:
-            continue
-        seen[id(value)] = value  # It is kept, so that its id is not reused.
-        if issubclass(type(value), (torch.Tensor, View)):
-            yield path, cast("torch.Tensor | View", value)
-        elif type(value) is types.FunctionType:
-            pending.extend(_captured(value))
-        else:
-            pending.extend((path + suffix, member) for suffix, member in members(value))
+    for reached in Walk(_inside).under((name, plain(value)) for name, value in roots):
+        if is_a(reached.value, torch.Tensor, View):
+            yield reached.path, reached.value
 
 
-def _follow(path: ast.expr, variables: Mapping[str, object]) -> tuple[str, object, bool]:
-    """The longest prefix of `path` that is plain data, its value, and whether that is all of it."""
+class Followed(NamedTuple):
+    """The longest prefix of a path that is plain data."""
+
+    text: str
+    value: Any
+    is_whole: bool
+
+
+def follow(path: ast.AST, variables: Mapping[str, object]) -> Followed:
     if isinstance(path, ast.Name):
-        return path.id, variables.get(path.id), True
+        return Followed(path.id, variables.get(path.id), path.id in variables)
     assert isinstance(path, (ast.Attribute, ast.Subscript))
-    text, value, whole = _follow(path.value, variables)
-    suffix = ast.unparse(path)[len(text) :]
-    if whole and not issubclass(type(value), (torch.Tensor, View)):
-        for found, member in members(value):
-            if found == suffix:
-                return text + suffix, member, True
-    return text, value, False
+    text, value, is_whole = follow(path.value, variables)
+    if is_whole and not is_a(value, torch.Tensor, View):
+        wanted, is_noted = ast.unparse(path), type(value) is Container
+        holder = plain(value)
+        for place, (spelling, key, member) in enumerate(members(holder, 20_000)):
+            if spelling(text, holder, key) == wanted:
+                return Followed(wanted, value.items[place] if is_noted else member, True)
+    return Followed(text, value, False)
+
+
+def named_in(node: ast.AST | None, variables: Mapping[str, object]) -> dict[str, object]:
+    """The values that an expression names."""
+    followed = (follow(path, variables) for path in paths_in(node))
+    return {text: value for text, value, _ in followed if not is_a(value, *_LEAVES)}
 
 
 def named_at(location: Location, variables: Mapping[str, object]) -> dict[str, object]:
-    """The values that the expression at `location` names."""
-    followed = (_follow(path, variables) for path in paths_in(expression_at(location)))
-    return {text: value for text, value, _ in followed if not issubclass(type(value), _LEAVES)}
+    return named_in(expression_at(location), variables)

@@ -11,7 +11,7 @@ from saferepr._base.views import Read, View
 from saferepr._watch.device.interface import UnreadableError
 from saferepr._watch.operators.requirements import Breach
 
-_MOST = 1 << 20
+MOST_POSITIONS = 1 << 20
 
 
 @dataclass
@@ -27,17 +27,20 @@ def operand_view(breach: Breach) -> View | None:
 
 
 def positions_in_operand(breach: Breach) -> torch.Tensor:
-    """A row of indices for each. A rule about whole rows, or about a total, has none."""
+    """A row of indices for each bad element. A rule about whole rows or a total has none."""
     bad = breach.requirement.bad(breach.values)
     if bad.shape != breach.values.shape:
         return torch.empty(0, breach.values.dim(), dtype=torch.long)
-    return bad.nonzero()[:_MOST]
+    return bad.nonzero()[:MOST_POSITIONS]
 
 
 def bad_positions(
     view: View, read: Read, breach: Breach | None = None, with_first: bool = False
 ) -> torch.Tensor:
-    """A row of indices into `view` for each. `with_first` gives none unless it has the first."""
+    """A row of indices into `view` for each bad element that lies in it.
+
+    With `with_first`, the result is empty unless the first bad element is among them.
+    """
     none = torch.empty(0, len(view.shape), dtype=torch.long)
     breach = breach or session.part(Suspicion).breach
     operand = operand_view(breach) if breach else None

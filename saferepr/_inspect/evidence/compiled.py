@@ -38,7 +38,7 @@ class Inquiry:
 
 @dataclass(frozen=True)
 class GraphInputs:
-    """An input counts only where it is known to be as the graph found it."""
+    """A graph's inputs. Each counts only where it is known to be as the graph found it."""
 
     marked: MarkedCall
     call: KernelCall
@@ -75,7 +75,7 @@ class GraphInputs:
 
 
 def inquire(inputs: GraphInputs) -> Inquiry:
-    """Use it with torch functions disabled."""
+    """Compute each lookup's operands again. Call this with torch functions disabled."""
     outer, known, inquiry = inputs.call, inputs.compiled, Inquiry()
     sizes = {name: value for name, value in inputs.noted.items() if type(value) is int}
     evaluation = Evaluation(known.graph, sizes, inputs.load, time.monotonic() + _SECONDS)

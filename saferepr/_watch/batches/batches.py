@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from saferepr._watch.batches.datasets import Identity, Key
 from saferepr._watch.batches.fingerprints import Fingerprint
 
 # The host is at most about a thousand launches ahead of the device.
@@ -16,12 +15,14 @@ _MOST_RECORDS = 32_768
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    dataset: weakref.ref[object] | None  # This is the one under any Subset.
-    indices: Sequence[int | str]
-    tensors: dict[Fingerprint, tuple[int, ...]]  # It holds the shape of each.
-    is_in_order: bool  # Row n of every tensor is known to be the nth record.
-    # Where a collate_fn made the batch, this has each field of the records that it was given.
-    fields: list[list[Fingerprint]]
+    dataset: Identity  # The indices are those of this data set, which lies under any Subset.
+    purpose: str | None  # A framework drew the batch for this, such as "training".
+    indices: tuple[Key, ...] | None  # A stream has none, and neither has a batch past the budget.
+    worker: int | None  # This worker's stream gave the batch.
+    number: int | None  # Batches count from 0 in each pass over the loader, or over that stream.
+    tensors: list[tuple[Fingerprint, tuple[int, ...]]]  # Each comes with its shape.
+    is_stacked: bool  # Row n of every tensor is known to be the nth record.
+    packed_fields: bytes  # These describe the records that a collate_fn was given, in order.
 
 
 class Batches:
@@ -31,15 +32,12 @@ class Batches:
 
     def add(self, batch: Batch) -> None:
         self._recent.append(batch)
-        self._records += len(batch.indices)
+        self._records += len(batch.indices or ())
         while len(self._recent) > (
             _MOST_BATCHES if self._records <= _MOST_RECORDS else _FEWEST_BATCHES
         ):
-            self._records -= len(self._recent.popleft().indices)
+            self._records -= len(self._recent.popleft().indices or ())
 
-    def holding(self, wanted: Fingerprint) -> list[Batch]:
-        return [batch for batch in self._recent.copy() if wanted in batch.tensors]
-
-    def have_a_tensor_of(self, elements: int) -> bool:
-        recent = self._recent.copy()
-        return any(found.elements == elements for batch in recent for found in batch.tensors)
+    def recent(self) -> list[Batch]:
+        """The remembered batches, oldest first."""
+        return list(self._recent.copy())

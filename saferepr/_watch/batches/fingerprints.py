@@ -1,24 +1,36 @@
-"""Fingerprints of values. They survive a move to the device, a reshape and a wider dtype."""
+"""Fingerprints of values. They survive a move to the device, a reshape and a wider dtype.
+
+A batch's budget is counted in objects and elements, so that a run's report never depends on timing.
+"""
 
 from __future__ import annotations
 
 import array
 import ctypes
-import itertools
+import marshal
 import math
+import sys
 import zlib
-from collections import UserDict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 
+from saferepr._base import _torch
 from saferepr._base.interrupts import ours
+from saferepr._base.views import View
+from saferepr._base.walking import Member, Walk, is_a, items_of, members
 
 _SAMPLED = 1024
-_LARGEST_SUMMED = 1 << 22
-_LONGEST_FIELD = 8192
-_DEEPEST, _MOST_FIELDS = 4, 32
+_DEEPEST = 4
+# A batch itself may cost this much.
+_MOST_PARTS, _MOST_TENSORS, _MOST_SUMMED = 256, 64, 1 << 22
+# The records that go into a collate_fn may cost this much, in all and each.
+_MOST_FIELDS, _MOST_NUMBERS = 1024, 1 << 17
+_MOST_FIELDS_OF_ONE, _LONGEST_TUPLE_OF_FIELDS = 16, 8
+
+_NUMBERS = frozenset(map(id, (int, float, bool)))
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Fingerprint(NamedTuple):
@@ -27,68 +39,108 @@ class Fingerprint(NamedTuple):
 
 
 def checksum_of(values: torch.Tensor) -> int:
-    wide = values.detach().double().contiguous()
-    return zlib.crc32(ctypes.string_at(wide.data_ptr(), wide.numel() * 8))
+    wide = values.double().contiguous()
+    return zlib.crc32(ctypes.string_at(_torch.address_of(wide), wide.numel() * 8))
 
 
 def fingerprint_of(tensor: torch.Tensor) -> Fingerprint:
-    """For a tensor of a batch. Of a large one it takes a sample."""
+    """The fingerprint of a batch's tensor, which for a large one rests on a sample."""
     if (elements := tensor.numel()) <= _SAMPLED:
         return Fingerprint(elements, checksum_of(tensor))
-    step = math.ceil(elements / _SAMPLED) | 1
-    checksum = checksum_of(tensor.take(torch.arange(0, elements, step)))
+    places = torch.arange(0, elements, math.ceil(elements / _SAMPLED) | 1)
+    # `take` lacks kernels for the rarer dtypes.
+    sample = tensor.view(_SIGNED[tensor.element_size()]).take(places).view(tensor.dtype)
     # Masks and labels can be so alike that a sample would not tell them apart.
-    is_summed = not tensor.is_floating_point() and elements <= _LARGEST_SUMMED
-    return Fingerprint(elements, checksum ^ (int(tensor.sum()) if is_summed else 0))
+    total = int(tensor.sum(dtype=torch.long)) if _summed_in(tensor) else 0
+    return Fingerprint(elements, checksum_of(sample) ^ total)
 
 
-def has_fingerprint(value: object) -> bool:
-    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-        return False
-    is_plain = not (value.is_nested or value.is_quantized or value.is_complex())
-    return is_plain and value.numel() > 0
+def _summed_in(tensor: torch.Tensor) -> int:
+    is_summed = not tensor.is_floating_point() and tensor.numel() <= _MOST_SUMMED
+    return tensor.numel() if is_summed else 0
 
 
-def fingerprint_of_field(value: Any) -> Fingerprint | None:
-    """For a short run of numbers in one record: a tensor, an array, a list or a single number."""
-    if type(value).__module__ == "numpy" and value.size <= _LONGEST_FIELD:
-        value = value.ravel().tolist()
-    if has_fingerprint(value):
-        is_short = value.numel() <= _LONGEST_FIELD
-        return Fingerprint(value.numel(), checksum_of(value)) if is_short else None
-    numbers = [value] if isinstance(value, (int, float)) else value
-    if not (_is_numbers(numbers) and len(numbers) <= _LONGEST_FIELD):
+def tensors_of_batch(batch: object) -> list[tuple[Fingerprint, tuple[int, ...]]]:
+    """The fingerprint and shape of as many of a batch's tensors as the budget allows."""
+    found, left = [], _MOST_SUMMED
+    walk = Walk(_parts_of, deepest=_DEEPEST, widest=_MOST_PARTS // 8, most=_MOST_PARTS)
+    for reached in walk.under([("batch", batch)]):
+        if (tensor := _plain_tensor(reached.value)) is not None and _summed_in(tensor) <= left:
+            left -= _summed_in(tensor)
+            found.append((fingerprint_of(tensor), tuple(tensor.shape)))
+            if len(found) == _MOST_TENSORS:
+                break
+    return found
+
+
+def pack_fields(records: Any) -> bytes:
+    """The fingerprints of those short runs of numbers that every one of the records has."""
+    if type(records) is not list or not 0 < len(records) <= _MOST_FIELDS:
+        return b""
+    most, left = min(_MOST_FIELDS_OF_ONE, _MOST_FIELDS // len(records)), _MOST_NUMBERS
+    # A field such as an image is left out, so that it does not use up what the labels need.
+    longest = 2 * _MOST_NUMBERS // len(records)
+    by_path: dict[object, list[tuple[int, int]]] = defaultdict(list)
+    for record in records:
+        for reached in Walk(_fields_of, deepest=_DEEPEST, most=most).under([("", _run(record))]):
+            if found := _fingerprint_of_run(reached.value, min(longest, left)):
+                left -= found[0]
+                by_path[tuple(each.key for each in reached.trail)].append(found)
+    return marshal.dumps([field for field in by_path.values() if len(field) == len(records)])
+
+
+def unpack_fields(packed: bytes) -> list[list[Fingerprint]]:
+    fields = marshal.loads(packed) if packed else []
+    return [[Fingerprint(*each) for each in field] for field in fields]
+
+
+def _parts_of(value: object, most: int) -> list[Member]:
+    return [] if is_a(value, torch.Tensor, torch.nn.Module) else members(value, most)
+
+
+def _fields_of(value: object, most: int) -> list[Member]:
+    """A long sequence is one field's data, and not a tuple of fields."""
+    if len(items_of(value, _LONGEST_TUPLE_OF_FIELDS + 1) or ()) > _LONGEST_TUPLE_OF_FIELDS:
+        return []
+    if type(value) is list and value and id(type(value[0])) in _NUMBERS:
+        return []
+    return [(spelling, key, _run(item)) for spelling, key, item in _parts_of(value, most)]
+
+
+def _run(value: object) -> object:
+    """A walk passes over a number, so it is given a run of one."""
+    return [value] if id(type(value)) in _NUMBERS else value
+
+
+def _plain_tensor(value: Any) -> torch.Tensor | None:
+    """The value as a dense tensor of real numbers on the CPU, without its subclass's methods."""
+    if not issubclass(type(value), torch.Tensor) or _torch.has_own_dispatch(type(value)):
+        return None
+    tensor = torch.Tensor.detach(value)
+    view = View.of(tensor) if tensor.is_cpu else None
+    return tensor if view and view.elements and not (view.dtype.is_complex or view.is_neg) else None
+
+
+def _fingerprint_of_run(value: Any, longest: int) -> tuple[int, int] | None:
+    if type(value) is list or type(value) is tuple:
+        return _fingerprint_of_numbers(value) if 0 < len(value) <= longest else None
+    if (tensor := _plain_tensor(value)) is not None:
+        return (tensor.numel(), checksum_of(tensor)) if tensor.numel() <= longest else None
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not is_a(value, numpy.ndarray, numpy.number):
+        return None
+    value = numpy.asarray(value)
+    if value.dtype.kind not in "biuf" or not 0 < value.size <= longest:
+        return None
+    with numpy.errstate(all="ignore"):
+        return value.size, zlib.crc32(value.astype("d").tobytes())
+
+
+def _fingerprint_of_numbers(items: Any) -> tuple[int, int] | None:
+    # Any other item would be asked for its `__float__`.
+    if not _NUMBERS.issuperset(map(id, map(type, items))):
         return None
     try:
-        return Fingerprint(len(numbers), zlib.crc32(array.array("d", numbers)))
-    except ours(TypeError, OverflowError):  # Not all its items are such numbers.
+        return len(items), zlib.crc32(array.array("d", items))
+    except ours(OverflowError):
         return None
-
-
-def _is_numbers(value: object) -> bool:
-    return type(value) is list and bool(value) and type(value[0]) in (int, float)
-
-
-def fields_of(
-    value: Any, path: tuple[object, ...] = ()
-) -> Iterator[tuple[tuple[object, ...], Any]]:
-    """The parts of a record or a batch, each by its path. It runs none of the user's code."""
-    if isinstance(value, (torch.Tensor, int, float)) or _is_numbers(value):
-        yield path, value
-    elif type(value).__module__ == "numpy":
-        yield from [(path, value)] if hasattr(value, "ravel") else []
-    elif len(path) < _DEEPEST:
-        for key, item in itertools.islice(_items_of(value), _MOST_FIELDS):
-            yield from fields_of(item, (*path, key))
-
-
-def _items_of(value: Any) -> Iterable[tuple[object, object]]:
-    cls = type(value)
-    if issubclass(cls, dict):
-        return dict.items(value)
-    if issubclass(cls, (list, tuple)):
-        return enumerate((list if issubclass(cls, list) else tuple).__iter__(value))
-    if not cls.__dictoffset__ or issubclass(cls, (type, torch.nn.Module)):
-        return ()
-    attributes: dict[object, Any] = object.__getattribute__(value, "__dict__")
-    return _items_of(attributes.get("data")) if issubclass(cls, UserDict) else attributes.items()

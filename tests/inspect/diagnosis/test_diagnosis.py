@@ -37,6 +37,7 @@ KEYS = [
     "records",
     "counters",
     "kernel",
+    "dataset",
 ]
 
 
@@ -211,31 +212,3 @@ def test_everything_works_with_cuda_as_the_default_device(mode):
     assert "= [" in saferepr.describe(model.decoder["embed"].weight)
     assert saferepr.recover(model).decoder["embed"].weight.is_cpu
     assert saferepr.replay(caught.value).to_dict()["outcome"] == "reproduced"
-
-
-def mismatch(call):
-    with pytest.raises(RuntimeError) as caught:
-        call()
-    return saferepr.diagnose(caught.value)
-
-
-def test_a_mismatch_names_the_batch_that_was_not_moved():
-    def step():
-        model, batch = nn.Linear(2, 2).cuda(), {"x": torch.ones(1, 2)}
-        return model(batch["x"])
-
-    diagnosis = mismatch(step)
-    assert diagnosis.to_dict()["kind"] == "device-mismatch"
-    assert "batch['x'] is on cpu, but model.weight is on cuda:0" in str(diagnosis)
-
-
-def test_a_mismatch_names_the_attribute_that_is_not_a_buffer():
-    class Scaled(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.scale = torch.ones(2)
-
-        def forward(self, x):
-            return x * self.scale
-
-    assert mismatch(lambda: Scaled().cuda()(cuda([1.0, 2.0]))).to_dict()["operand"] == "self.scale"

@@ -41,6 +41,16 @@ def generate(size, positions):
     return scores(size)[:, cuda(positions)]
 
 
+def cached(length):
+    cache = scores(2, 4)
+    return cache.index_copy_(0, torch.arange(length).cuda(), scores(2, length))
+
+
+def picked(labels):
+    labels = cuda(labels)
+    return scores(3, 1)[0][labels]
+
+
 GOOD = [0, 1, 2] * 10
 
 # Each hint is followed by its near misses. None means no hint at all.
@@ -84,6 +94,13 @@ HINTS = [
     (lambda: torch.multinomial(cuda([0.0, 0.0]), 1), "masked out or underflowed"),
     (lambda: F.binary_cross_entropy(cuda([3.0]), cuda([1.0])), "if these are logits"),
     (lambda: scores(4)[cuda([1, 77])], None),
+    (lambda: named("wte", [n * 65537 for n in range(1, 8)]), "written as uint16"),
+    (lambda: named("wte", [n * 90001 for n in range(1, 8)]), "read with the wrong dtype"),
+    (lambda: cached(7), "longer than the cache, which has room for 4"),
+    (lambda: scores(10).gather(0, cuda([[8, 1, 5]])), "would fit dimension 1, which has size 10"),
+    (lambda: scores(500).gather(0, cuda([[8, 1, 5]])), None),
+    (lambda: picked([1, 3]), "3 classes have the labels 0 to 2"),
+    (lambda: picked([1, 4]), None),
 ]
 
 

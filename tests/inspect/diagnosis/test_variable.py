@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -126,3 +128,33 @@ def test_a_package_in_a_target_folder_is_a_library_whose_line_is_quoted(programs
     assert diagnosis["counters"] == {"epoch": 1, "seen": 7}
     assert "find\n    return table[ids]" in report
     assert "in Lookup.find" in report or not hasattr(scores.__code__, "co_qualname")
+
+
+def test_a_name_that_the_quoted_line_hides_is_not_given():
+    def look_up(labels):
+        return F.embedding(labels.pop(), scores(10))
+
+    found = diagnosis_of(lambda labels: look_up([labels])).to_dict()
+    assert found["variable"] == {"name": "host", "position": [5, 2]}
+
+
+def test_a_statement_of_several_lines_is_quoted_whole_with_the_indexed_tensor():
+    def use(labels):
+        table = scores(10)
+        return table.index_select(
+            0,
+            labels.flatten(),
+        ).sum()
+
+    report = str(diagnosis_of(use))
+    assert "        labels.flatten(),\n    ).sum()\n" in report
+    assert "indexed   table, float32[10, 10]" in report or sys.version_info < (3, 11)
+
+
+def test_a_librarys_own_loss_is_not_offered_ignore_index(programs, monkeypatch):
+    source = "def loss(scores, labels):\n    return F.cross_entropy(scores, labels)\n"
+    monkeypatch.syspath_prepend(programs.write(source, "site-packages/shelf.py").parent)
+    import shelf
+
+    report = str(diagnosis_of(lambda y: shelf.loss(scores(48), (y // 10 * 255).view(-1))))
+    assert "set it to -100, which this loss ignores" in report and "pass ignore_index" not in report

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ast
+import re
 
 import torch
 
@@ -10,19 +11,27 @@ from saferepr._base.contain import contained
 from saferepr._base.errors import BadOperandError
 from saferepr._base.places import Location, users_location
 from saferepr._base.views import plain_torch
-from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Facts, Row, headline_of, json_number
-from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable, guilty_variable
+from saferepr._inspect.diagnosis.diagnosis import (
+    Diagnosis,
+    Facts,
+    Row,
+    VariableDict,
+    headline_of,
+    json_number,
+)
+from saferepr._inspect.diagnosis.finding.counters import counters_in
+from saferepr._inspect.diagnosis.finding.findings import findings_about
+from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable
 from saferepr._inspect.diagnosis.finding.kernel_fault import kernel_name
-from saferepr._inspect.diagnosis.finding.records import find_records
-from saferepr._inspect.diagnosis.finding.suspects import Present, Suspect, suspects_by_frame
-from saferepr._inspect.diagnosis.names import named_at
+from saferepr._inspect.diagnosis.finding.suspects import Suspect
+from saferepr._inspect.diagnosis.names import Frames, Present
+from saferepr._inspect.diagnosis.records.naming import record_row
 from saferepr._inspect.diagnosis.wording import rows as wording
 from saferepr._inspect.diagnosis.wording.case import Case
 from saferepr._inspect.diagnosis.wording.hints import hint_for
 from saferepr._inspect.display.line import view_line
 from saferepr._inspect.evidence.culprit import Culprit
-from saferepr._inspect.evidence.recall import ModuleCall, Scope, module_calls_of, scopes_of
-from saferepr._watch.batches.collating import RECORDS
+from saferepr._inspect.evidence.recall import module_calls_of, scopes_of
 from saferepr._watch.operators.requirements import Breach
 from saferepr._watch.recorder.call import Call
 
@@ -31,7 +40,7 @@ _TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 def build_error(call: Call, breach: Breach) -> BadOperandError:
-    """What the guard raises."""
+    """The error that the guard raises in place of a launch."""
     diagnosis = diagnose_culprit(Culprit(call, breach), None, {}, prevented=True)
     error = BadOperandError(headline_of(diagnosis))
     error.diagnosis = diagnosis
@@ -49,28 +58,30 @@ def diagnose_culprit(
     is_table = bool(modules) and isinstance(modules[-1].module, _TABLES)
     function = wording.function_called(scopes, modules)
     function = function or wording.function_named_on(stack[-1] if stack else None, operator)
+    found, hint = findings_about(culprit, Frames(scopes, present), modules), None
+    variable, records = found.variable, found.records
+    indexed = None if function == "one_hot" else found.indexed
     rows = [Row("module", title)] if title and not is_table and title != function else []
-    variable = records = hint = None
-    frames: list[tuple[Scope | None, list[Suspect]]] = []
     with contained("the report's variables"), plain_torch():
-        frames = list(suspects_by_frame(scopes, modules, present))
-        found = guilty_variable(breach, [suspects for _, suspects in frames])
-        rows += wording.value_rows(breach, found)
-        variable = found
-        rows += [] if found or prevented else _sources_of_operand(frames)
-    with contained(RECORDS), plain_torch():
-        records = find_records(breach, variable, frames)
-        rows += [wording.record_row(records, scopes)] if records else []
+        rows += wording.value_rows(breach, variable)
+        rows += [] if variable or prevented else _sources_of_operand(found.suspects)
+        rows += [wording.indexed_row(found.indexed_name, indexed)] if indexed else []
+    rows += [record_row(records, found.dataset)] if records else []
+    if found.bad_weight and not found.bad_weight.is_upstream:  # Otherwise the hint names it.
+        rows.append(Row("note", str(found.bad_weight)))
     with contained("hints"), plain_torch():
         case = Case(
             operator=operator,
             function=function,
             breach=breach,
-            names=_names_of_table_and_index(module, variable, scopes),
+            operand_words=_words_in(variable.suspect.name if variable else "", found.operands.bad),
+            indexed_words=_words_in((module or "").rpartition(".")[2], found.operands.indexed),
+            indexed_shape=indexed.shape if indexed else (),
             callers=[at.function for at in stack],
+            is_in_library=not (stack and stack[-1].is_users),
             is_recomputed=call.backward and call.stack.in_checkpoint,
-            has_record=bool(records and not records.is_whole_batch),
-            surroundings=_surroundings(scopes, modules),
+            has_record=bool(records and (records.rows or len(records.indices or ()) == 1)),
+            bad_weight=found.bad_weight,
         )
         hint = hint_for(case)
     rows += _notes(culprit, user, surfaced, prevented) + ([Row("help", hint)] if hint else [])
@@ -89,11 +100,10 @@ def diagnose_culprit(
         count=breach.count,
         allowed={"min": allowed.min, "max": allowed.max, "also": allowed.also} if allowed else None,
         hint=hint,
-        variable={"name": variable.suspect.name, "position": variable.position}
-        if variable
-        else None,
+        variable=_as_fact(variable),
         records=records.indices if records else None,
-        counters=wording.counters_in(scopes) or None,
+        dataset=found.dataset.expression if found.dataset else None,
+        counters=counters_in(scopes) or None,
         kernel=kernel_name(culprit.graph) if culprit.graph else None,
     )
     headline = breach.headline(title if title and is_table else function)
@@ -119,30 +129,23 @@ def _notes(
     return [*rows, wording.surfaced_row(surfaced)] if surfaced and is_later else rows
 
 
-def _names_of_table_and_index(
-    module: str | None, variable: GuiltyVariable | None, scopes: list[Scope]
-) -> list[str]:
-    on_the_line = [*named_at(scopes[-1].location, scopes[-1].variables)] if scopes else []
-    return [
-        (module or "").rpartition(".")[2],
-        variable.suspect.name if variable else "",
-        *on_the_line,
-    ]
+def _as_fact(variable: GuiltyVariable | None) -> VariableDict | None:
+    """The name of a model's argument is no expression of the user's."""
+    if variable is None or variable.suspect.is_argument:
+        return None
+    return {"name": variable.suspect.name, "position": variable.position}
 
 
-def _surroundings(scopes: list[Scope], modules: list[ModuleCall]) -> Iterator[tuple[str, object]]:
-    """The modules that the culprit's frames can see."""
-    for scope in reversed(scopes):
-        namespace = scope.globals or {}
-        named = {name: namespace[name] for name in scope.code.co_names if name in namespace}
-        for name, value in {**named, **scope.variables}.items():
-            if issubclass(type(value), torch.nn.Module):
-                yield name, value
-    yield from ((type(call.module).__name__, call.module) for call in modules)
+def _words_in(name: str, expression: ast.expr | None) -> set[str]:
+    text = f"{name} {ast.unparse(expression) if expression else ''}"
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+", text)}
 
 
-def _sources_of_operand(frames: list[tuple[Scope | None, list[Suspect]]]) -> list[Row]:
+def _sources_of_operand(frames: list[list[Suspect]]) -> list[Row]:
     """Where no variable holds the bad value, the nearest line's tensors may have led to it."""
-    named = ([each for each in suspects if each.is_on_the_line] for _, suspects in frames)
+    named = ([s for s in each if s.is_on_the_line and s.qualifier is not None] for each in frames)
     shown = [each for each in next(filter(None, named), []) if each.view.device.type != "cpu"]
-    return [Row("then", f"{each.name} = {view_line(each.view)}") for each in shown[:_MOST_TENSORS]]
+    return [
+        Row("then", f"{each.name}{each.qualifier} = {view_line(each.view)}")
+        for each in shown[:_MOST_TENSORS]
+    ]

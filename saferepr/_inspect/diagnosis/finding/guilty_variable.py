@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from saferepr._inspect.diagnosis.finding.suspects import Suspect
-from saferepr._inspect.evidence.bad_elements import bad_positions, positions_in_operand
+from saferepr._inspect.evidence.bad_elements import (
+    MOST_POSITIONS,
+    bad_positions,
+    positions_in_operand,
+)
 from saferepr._watch.operators.requirements import Breach
 
 
@@ -22,18 +26,29 @@ class GuiltyVariable:
     def position(self) -> list[int]:
         return [int(index) for index in self.positions[0]]
 
+    def mask(self, breach: Breach, values: torch.Tensor) -> torch.Tensor:
+        """Which of the variable's `values` are bad."""
+        if len(self.positions) == MOST_POSITIONS:  # The list of positions was cut short.
+            return breach.requirement.bad(values)
+        is_bad = torch.zeros(values.shape, dtype=torch.bool)
+        is_bad[tuple(self.positions.T)] = True
+        return is_bad
+
     def __str__(self) -> str:
         return self.suspect.name + (str(self.position) if self.position else "")
 
 
-def guilty_variable(breach: Breach, frames: list[list[Suspect]]) -> GuiltyVariable | None:
-    """In the innermost frame that has one."""
+def guilty_variable(
+    breach: Breach, frames: list[list[Suspect]], may_be_original: Callable[[Suspect], bool]
+) -> GuiltyVariable | None:
+    """The variable that holds the bad element, in the innermost frame that has one."""
     if not len(bad := positions_in_operand(breach)):
         return None
-    for suspects in frames:
+    for suspects in ([each for each in frame if each.qualifier is not None] for frame in frames):
         if sharing := list(_sharing_memory(breach, suspects)):
             return _clearest(sharing)
-        copied = [found for each in suspects if (found := _as_original(breach, bad, each))]
+        originals = filter(may_be_original, suspects)
+        copied = [found for each in originals if (found := _as_original(breach, bad, each))]
         # Of two different tensors with the same values, either may be the original.
         if len({found.suspect.view.address for found in copied}) == 1:
             return _clearest(copied)
@@ -51,14 +66,14 @@ def _sharing_memory(breach: Breach, suspects: list[Suspect]) -> Iterator[GuiltyV
 
 
 def _clearest(found: list[GuiltyVariable]) -> GuiltyVariable:
-    """The one that the line names, unless that is only another with fewer dimensions."""
+    """The variable that the line names, unless it is only another one with fewer dimensions."""
     elements = found[0].suspect.view.elements
     alike = [each for each in found if each.suspect.view.elements == elements]
     return max(alike, key=lambda each: sum(size > 1 for size in each.suspect.view.shape))
 
 
 def _as_original(breach: Breach, bad: torch.Tensor, suspect: Suspect) -> GuiltyVariable | None:
-    """Whether the operand is a copy of it, in every one of its elements."""
+    """The suspect as the guilty variable, if the operand is a copy of it in every element."""
     operand, shape = breach.values.flatten(), suspect.view.shape
     is_near_in_size = len(operand) <= suspect.view.elements <= 2 * len(operand)
     if not (suspect.is_on_the_line and is_near_in_size) or suspect.view.dtype.is_complex:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from saferepr._base.places import Location, users_location
 from saferepr._base.text import listed
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Facts, Row
+from saferepr._inspect.diagnosis.finding.counters import counters_in
 from saferepr._inspect.diagnosis.wording import rows as wording
 from saferepr._inspect.diagnosis.wording.next_step import rerun_with
 from saferepr._inspect.display.describe import describe_noted
@@ -67,7 +68,7 @@ def diagnose_kernel(call: KernelCall, evidence: Evidence, surfaced: Location | N
         user=user,
         surfaced=surfaced,
         module=wording.module_names(module_calls_of(call))[0],
-        counters=wording.counters_in(scopes) or None,
+        counters=counters_in(scopes) or None,
         kernel=name,
     )
     headline = (

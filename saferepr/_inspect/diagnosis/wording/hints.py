@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
-import torch
-
-from saferepr._inspect.diagnosis.names import tensors_in
 from saferepr._inspect.diagnosis.wording import index_hints
 from saferepr._inspect.diagnosis.wording.case import Case
-from saferepr._inspect.evidence import sources
 from saferepr._watch.operators.requirements import RowSums
-
-_WEIGHTS_READ = 1 << 30
 
 
 def _recomputed(case: Case) -> str | None:
@@ -41,31 +34,29 @@ def _offsets(case: Case) -> str | None:
     )
 
 
+def _bad_weight(case: Case) -> str | None:
+    if not ((weight := case.bad_weight) and weight.is_upstream):
+        return None
+    if weight.is_statistic:
+        return (
+            f"{weight}, so the cause is earlier: a running statistic keeps the overflow of any "
+            "one training batch, even if that step was skipped"
+        )
+    if not weight.is_parameter:
+        return f"{weight}: look at what writes that buffer"
+    return (
+        f"{weight}, so the cause is earlier: "
+        "rerun under torch.autograd.set_detect_anomaly(True) to find the backward that made it"
+    )
+
+
 def _not_finite(case: Case) -> str | None:
     if math.isfinite(case.breach.value):
         return None
-    if weight := _non_finite_weight(case.surroundings):
-        return (
-            f"{weight} already holds NaN or infinity, so the cause is earlier: "
-            "rerun under torch.autograd.set_detect_anomaly(True) to find the backward that made it"
-        )
     if case.breach.value == -math.inf and case.operator == "multinomial":
         return "these look like logits; multinomial takes probabilities, so apply softmax first"
     what = "NaN" if math.isnan(case.breach.value) else "infinity"
     return f"the {what} was made before this operator; a replay looks for the line that made it"
-
-
-def _non_finite_weight(surroundings: Iterable[tuple[str, object]]) -> str | None:
-    read = 0
-    for name, tensor in tensors_in(surroundings):
-        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():
-            if (read := read + tensor.numel() * tensor.element_size()) > _WEIGHTS_READ:
-                break
-            if sources.source_of(tensor) in ("live", "rescued"):
-                values = sources.values_of(tensor)
-                if values is not None and not values.float().isfinite().all():
-                    return name
-    return None
 
 
 def _not_probabilities(case: Case) -> str | None:
@@ -83,5 +74,12 @@ def _not_probabilities(case: Case) -> str | None:
 
 
 def hint_for(case: Case) -> str | None:
-    hints = (_recomputed, _offsets, _not_finite, _not_probabilities, index_hints.hint_for)
+    hints = (
+        _bad_weight,
+        _recomputed,
+        _offsets,
+        _not_finite,
+        _not_probabilities,
+        index_hints.hint_for,
+    )
     return next(filter(None, (hint(case) for hint in hints)), None)

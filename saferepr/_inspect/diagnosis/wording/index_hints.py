@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import torch
 
 from saferepr._inspect.diagnosis.wording.case import Case
 
-_NAN_AS_INTEGER = (-(2**63), -(2**31))
+NAN_AS_INTEGER = (-(2**63), -(2**31))
 _SENTINELS = (-1, -100, -200, 255, 65535)
 _POSITION_WORDS = {"pos", "position", "positions", "positional", "wpe", "pe"}
+_CLASS_WORDS = {"label", "labels", "class", "classes", "cls"}
 _MANY = 8
+_FAR = 50
 _BY_CHANCE = 0.05
 
 
@@ -43,16 +44,18 @@ class _Indices:
 
     @property
     def cure(self) -> str:
-        """For a value that is not meant to count."""
+        """What to do about a value that is not meant to count."""
         if self.ignored is None:
             return "mask or replace it before this call"
         if self.uses_ignored:
             return f"set it to {self.ignored}, which other labels here already use"
+        if self.case.is_in_library:
+            return f"set it to {self.ignored}, which this loss ignores"
         return f"pass ignore_index={self.value} (it is {self.ignored}), or set it to {self.ignored}"
 
 
 def _cast_from_nan(found: _Indices) -> str | None:
-    if found.value not in _NAN_AS_INTEGER:
+    if found.value not in NAN_AS_INTEGER:
         return None
     return "this is what NaN or infinity becomes when it is cast to an integer"
 
@@ -78,9 +81,9 @@ def _one_token(found: _Indices) -> str | None:
 
 
 def _positions(found: _Indices) -> str | None:
-    """It takes both a name that speaks of positions, and values that count up to the bound."""
-    words = {word.lower() for name in found.case.names for word in re.findall("[A-Z]?[a-z]+", name)}
-    if found.value != found.size or found.are_classes or not words & _POSITION_WORDS:
+    """Positions show in both a name that speaks of them, and values that count up."""
+    words = found.case.operand_words | found.case.indexed_words
+    if found.value != found.size or found.are_classes or not words & {*_POSITION_WORDS, "cache"}:
         return None
     values, position = found.case.breach.values, found.case.breach.position or []
     row = values[tuple(position[:-1])].flatten()
@@ -88,6 +91,11 @@ def _positions(found: _Indices) -> str | None:
     is_counting = before == [found.size - 2, found.size - 1]
     if not (is_counting or (found.are_tokens and len(row) == 1 and len(found.bad) == 1)):
         return None
+    if "cache" in words:
+        return (
+            f"these look like positions, up to {found.bad[-1]}: the input is longer than the "
+            f"cache, which has room for {found.size}; shorten it, or make the cache larger"
+        )
     return (
         f"these look like positions, up to {found.bad[-1]}: the sequence is longer than the "
         f"{found.size} that there is room for; truncate it"
@@ -98,7 +106,7 @@ def _starting_at_one(found: _Indices) -> str | None:
     if not found.are_classes or found.bad != [found.size] or int(found.counted.min()) < 1:
         return None
     chance_of_no_zero = (1 - 1 / max(found.size, 1)) ** len(found.counted)
-    has_every_class = len(found.counted.unique()) == found.size > 1
+    has_every_class = len(found.counted.unique()) == found.size > 2
     if not (has_every_class or (found.size > 1 and chance_of_no_zero < _BY_CHANCE)):
         return None
     return f"no label here is 0 and the highest is {found.size}: if they start at 1, subtract 1"
@@ -113,6 +121,45 @@ def _sentinel(found: _Indices) -> str | None:
     if value == -1 and found.are_classes and int(found.counted.max()) < found.size - 1:
         return f"{hint}. If 1 was subtracted, the labels already started at 0"
     return hint
+
+
+def _far_too_large(found: _Indices) -> str | None:
+    if len(found.bad) < _MANY // 2 or found.bad[len(found.bad) // 4] < _FAR * found.size:
+        return None
+    halves = [half for value in found.bad for half in divmod(value, 1 << 16)]
+    if found.bad[0] >= 0 and max(halves) < found.size:
+        return (
+            "each bad id is two valid 16-bit ids side by side: their file seems to have been "
+            "written as uint16, and read with a wider dtype"
+        )
+    return (
+        f"the bad values are far too large, up to {found.bad[-1]}: was their file read with the "
+        "wrong dtype, or are they raw ids that were never mapped?"
+    )
+
+
+def _another_dimension(found: _Indices) -> str | None:
+    if len(found.bad) < 2 or found.bad[0] < 0 or found.are_tokens:
+        return None
+    shape, highest = found.case.indexed_shape, found.bad[-1]
+    # A dimension that is far larger would fit any index.
+    fitting = [axis for axis, size in enumerate(shape) if highest < size <= 2 * (highest + 1)]
+    if len(fitting) != 1:
+        return None
+    return (
+        f"every index would fit dimension {fitting[0]}, which has size {shape[fitting[0]]}: "
+        "was that the dimension meant?"
+    )
+
+
+def _the_count_of_classes(found: _Indices) -> str | None:
+    is_label = bool(found.case.operand_words & _CLASS_WORDS)
+    if found.bad != [found.size] or found.are_classes or found.are_tokens or not is_label:
+        return None
+    return (
+        f"{found.size} classes have the labels 0 to {found.size - 1}: if yours start at 1, "
+        f"subtract 1, or make room for {found.size + 1} classes"
+    )
 
 
 def _one_among_many(found: _Indices) -> str | None:
@@ -160,7 +207,8 @@ def _too_few(found: _Indices) -> str | None:
 
 _HINTS = (
     *(_cast_from_nan, _rounded, _one_token, _positions, _starting_at_one),
-    *(_sentinel, _one_among_many, _the_bound_itself, _too_few),
+    *(_sentinel, _far_too_large, _another_dimension, _the_count_of_classes),
+    *(_one_among_many, _the_bound_itself, _too_few),
 )
 
 

@@ -9,15 +9,15 @@ import torch
 
 from saferepr._base import _torch
 from saferepr._base.places import Location
-from saferepr._base.source_code import counted_in_loops, expression_at, loop_variables
-from saferepr._base.text import counted, listed
+from saferepr._base.source_code import expression_at, name_called
+from saferepr._base.text import counted
+from saferepr._base.views import View
 from saferepr._inspect.diagnosis.diagnosis import Row, quoted
+from saferepr._inspect.diagnosis.finding.counters import counters_by_frame
 from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable
-from saferepr._inspect.diagnosis.finding.records import Records
 from saferepr._inspect.display.numbers import dtype_name, list_text, number_text
 from saferepr._inspect.evidence.recall import ModuleCall, Scope
 from saferepr._watch.operators.requirements import Breach
-from saferepr._watch.recorder.stack import STEP_NAMES
 
 _MOST_CALLERS = 5
 _NEIGHBOURS = 3
@@ -38,8 +38,8 @@ def function_called_at(location: Location) -> str | None:
     call = expression_at(location)
     function = call.func if isinstance(call, ast.Call) else None
     if isinstance(function, ast.Call):  # A loss that is made on the spot has been freed since.
-        return name if (name := _name_of(function.func)).endswith("Loss") else None
-    name = _name_of(function)
+        return name if (name := name_called(function)).endswith("Loss") else None
+    name = name_called(call)
     is_torchs = any(name in vars(home) for home in (torch, torch.nn.functional))
     is_method = isinstance(function, ast.Attribute) and hasattr(torch.Tensor, name)
     is_pythons = isinstance(function, ast.Name) and hasattr(builtins, name)
@@ -56,10 +56,6 @@ def function_named_on(location: Location | None, operator: str) -> str:
     return next(names, operator) if location and location.columns is None else operator
 
 
-def _name_of(function: ast.expr | None) -> str:
-    return getattr(function, "attr", None) or getattr(function, "id", "")
-
-
 def module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:
     """The innermost module's path, and the same behind the outermost's class."""
     if not modules:
@@ -72,44 +68,33 @@ def module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:
     return path, f"{type(outer).__name__}.{path}"
 
 
-def counters_of(scope: Scope) -> dict[str, int]:
-    """The loop counters of a frame, as they were at the culprit."""
-    names = [*loop_variables(scope.location), *STEP_NAMES, *counted_in_loops(scope.location)]
-    values = {name: scope.variables.get(name) for name in names if name != "_"}
-    return {name: value for name, value in values.items() if type(value) is int}
-
-
-def counters_in(scopes: list[Scope]) -> dict[str, int]:
-    return {name: value for scope in scopes for name, value in counters_of(scope).items()}
-
-
 def surfaced_row(surfaced: Location) -> Row:
     return Row("note", f"the error surfaced later, at {surfaced.short}; that line is not at fault")
-
-
-def _with_counters(scope: Scope) -> str:
-    counters = [f"{name} = {value}" for name, value in counters_of(scope).items()]
-    return f", with {', '.join(counters[:4])}" if counters else ""
 
 
 def excerpt_of(scopes: list[Scope], user: Location | None) -> list[str]:
     if user is None:
         return []
-    depth = max(n for n, scope in enumerate(scopes) if scope.location is user)
-    lines = [f"{user}{_with_counters(scopes[depth])}", *quoted(user)]
-    for scope in scopes[depth + 1 :]:
-        if (scope is scopes[-1] or counters_of(scope)) and not scope.location.in_graph:
+    depth, last = max(n for n, s in enumerate(scopes) if s.location is user), len(scopes) - 1
+    counters = [_with_counters(each) for each in counters_by_frame(scopes)]
+    lines = [f"{user}{counters[depth]}", *quoted(user)]
+    for n, scope in list(enumerate(scopes))[depth + 1 :]:
+        if (n == last or counters[n]) and not scope.location.in_graph:
             function = getattr(scope.code, "co_qualname", scope.code.co_name)
-            lines.append(f"through {scope.location.short} in {function}{_with_counters(scope)}")
-    if scopes[-1].location is not user and not scopes[-1].location.in_graph:
-        lines += quoted(scopes[-1].location)
-    outer = [scope for scope in reversed(scopes[:depth]) if not scope.location.in_graph]
-    callers = [scope for scope in outer if scope.location.is_users or counters_of(scope)]
-    shown = [s for n, s in enumerate(callers) if n < _MOST_CALLERS or counters_of(s)]
+            lines.append(f"through {scope.location.short} in {function}{counters[n]}")
+    if depth != last and not scopes[last].location.in_graph:
+        lines += quoted(scopes[last].location)
+    outer = [n for n in reversed(range(depth)) if not scopes[n].location.in_graph]
+    callers = [n for n in outer if scopes[n].location.is_users or counters[n]]
+    shown = [n for place, n in enumerate(callers) if place < _MOST_CALLERS or counters[n]]
     return lines + [
-        f"called from {scope.location}{_with_counters(scope)}"
-        for scope in shown[: 2 * _MOST_CALLERS]
+        f"called from {scopes[n].location}{counters[n]}" for n in shown[: 2 * _MOST_CALLERS]
     ]
+
+
+def _with_counters(counters: dict[str, int]) -> str:
+    texts = [f"{name} = {value}" for name, value in counters.items()]
+    return f", with {', '.join(texts[:4])}" if texts else ""
 
 
 def value_rows(breach: Breach, variable: GuiltyVariable | None) -> list[Row]:
@@ -121,7 +106,8 @@ def value_rows(breach: Breach, variable: GuiltyVariable | None) -> list[Row]:
         if breach.position:
             text += f", {'at' if breach.count == 1 else 'the first at'} {breach.position}"
         return [Row("operand", text + allowed)]
-    text = f"{variable} = {number_text(breach.value, values.dtype)}{allowed}"
+    value = number_text(breach.value, values.dtype)
+    text = f"{variable}{variable.suspect.qualifier} = {value}{allowed}"
     if breach.count > 1:
         text += f". It is the first of {breach.count:,} bad values among {values.numel():,}"
     elif values.numel() > 2:
@@ -143,11 +129,6 @@ def _near(variable: GuiltyVariable) -> list[Row]:
     return [Row("near", f"{variable.suspect.name}[{where}] = {list_text(values, values.shape)}")]
 
 
-def record_row(records: Records, scopes: list[Scope]) -> Row:
-    variables = (item for scope in reversed(scopes) for item in scope.variables.items())
-    names = (name for name, value in variables if value is records.dataset is not None)
-    dataset, indices = next(names, "dataset"), [repr(index) for index in records.indices]
-    if len(indices) == 1:
-        return Row("record", f"{dataset}[{indices[0]}]")
-    how = "this batch has" if records.is_whole_batch else "look at"
-    return Row("record", f"{how} the records {listed(indices, _MOST_RECORDS)} of {dataset}")
+def indexed_row(name: str | None, view: View) -> Row:
+    shape = f"{dtype_name(view.dtype)}{list(view.shape)}"
+    return Row("indexed", f"{name}, {shape}" if name else f"a tensor, {shape}")

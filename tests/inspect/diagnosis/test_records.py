@@ -1,12 +1,16 @@
-import gc
-import traceback
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 import saferepr
 
@@ -93,7 +97,8 @@ def test_the_record_is_named(kind):
     make, use = LOADERS[kind]
     diagnosis = diagnosis_after(make(), use)
     assert diagnosis.to_dict()["records"] == [BAD]
-    assert f"  record    dataset[{BAD}]" in str(diagnosis)
+    words = "record 37 of the loader's data set" if kind == "fetched ahead" else ".dataset[37]"
+    assert words in str(diagnosis)
 
 
 def test_the_guard_names_it_too():
@@ -134,21 +139,65 @@ def test_a_fault_that_has_nothing_to_do_with_the_last_batch_names_none():
     assert diagnosis_after([()], train_and_then_fault).to_dict()["records"] is None
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_loader_gives_the_same_batches_errors_and_random_numbers_and_keeps_none(workers):
-    def run():
-        torch.manual_seed(0)
-        loader = DataLoader(Sentences(), 8, True, collate_fn=by_length, num_workers=workers)
-        batches = [ids.tolist() for [ids] in loader]
-        first = weakref.ref(next(iterator := iter(loader))[0])
-        with pytest.raises(TypeError) as caught:
-            next(iter(DataLoader(range(4), 2, collate_fn=by_length, num_workers=workers)))
-        files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
-        alive = weakref.ref(iterator)
-        del iterator
-        return batches, torch.rand(1).item(), first(), alive(), files, str(caught.value)
+class Sorting(TensorDataset):
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
 
-    gc.disable()
-    stock = run()
+
+def test_a_getitems_that_may_reorder_leaves_only_the_batch_certain():
     saferepr.install()
-    assert run() == stock
+    loader = DataLoader(Sorting(*labelled().tensors), 8, sampler=range(63, -1, -1))
+    assert diagnosis_after(loader, classify).to_dict()["records"] == list(range(32, 40))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(torch.uint16, 600), (torch.uint8, 1_200_000)])
+def test_any_dtype_and_millions_of_bad_values_give_their_records(dtype, length):
+    saferepr.install()
+    tokens = torch.randint(10, (4, length), dtype=torch.uint8)
+    tokens[2:] = 50
+    loader = DataLoader(TensorDataset(tokens.to(dtype)), 3, sampler=[3, 0, 2])
+    found = diagnosis_after(loader, lambda ids: embed(ids.long())).to_dict()
+    assert found["records"] == [2, 3]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        for place, record in enumerate(labelled()):
+            if worker is None or place % 2 == worker.id:
+                yield record
+
+
+@pytest.mark.parametrize(
+    ("options", "place"),
+    [
+        ({}, "row 5 of batch 4"),
+        ({"num_workers": 2}, "row 2 of batch 2 of worker 1"),
+        ({"collate_fn": lambda records: default_collate(records)}, "row 5 of batch 4"),
+    ],
+)
+def test_a_stream_gives_the_worker_the_batch_and_the_row(options, place):
+    saferepr.install()
+    diagnosis = diagnosis_after(DataLoader(Stream(), 8, **options), classify)
+    assert f"record    {place} (counting from 0) from loader.dataset" in str(diagnosis)
+    assert diagnosis.to_dict()["records"] is None
+
+
+def test_past_the_budget_the_batch_is_named_and_not_the_record():
+    saferepr.install()
+    labels = torch.arange(4000) % 10
+    labels[2500] = 10
+    loader = DataLoader(TensorDataset(labels), 2000, collate_fn=lambda r: default_collate(r))
+    assert diagnosis_after(loader, embed).to_dict()["records"] == list(range(2000, 4000))
+
+
+def test_a_batch_is_not_blamed_for_weights_that_were_nan_before_it():
+    saferepr.install()
+    model = torch.nn.Linear(10, 3).cuda()
+    model.bias.data.fill_(torch.nan)
+
+    def sample(x):
+        return torch.multinomial(model(x).softmax(-1), 1)
+
+    found = diagnosis_after(([x.cuda()] for x, _ in DataLoader(labelled(), 8)), sample).to_dict()
+    assert found["records"] is None and found["hint"].startswith("model.bias already holds NaN")

@@ -1,0 +1,1 @@
+"""What the source shows of where a value came from."""

@@ -1,0 +1,1 @@
+"""Traces the bad value to the records of a data set."""
