@@ -8,9 +8,11 @@ import sys
 import tempfile
 import textwrap
 import threading
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from saferepr._base.state import session
 from saferepr._hosts.cli.main import main
 
 HEADER = "import torch, saferepr\nimport torch.nn.functional as F\nfrom torch import nn\n"
@@ -86,9 +88,21 @@ class Programs:
         return self.diagnosis()
 
     def replay(self):
-        done = self.saferepr("replay", "--json", self.fault_file)
+        """The result of a replay, which runs in a fork where that is as good as a new process."""
+        if self._needs_new_process():
+            done = self.saferepr("replay", "--json", self.fault_file)
+        else:
+            with tempfile.TemporaryDirectory(prefix="saferepr-") as into:
+                done = self.saferepr("replay", "--json", "--into", into, self.fault_file)
         assert done.status == (done.json["outcome"] != "reproduced"), done.err
         return done.json
+
+    def _needs_new_process(self):
+        with zipfile.ZipFile(self.fault_file) as archive:
+            starts = json.loads(archive.read("manifest.json"))["starts"]
+        # Triton chooses its interpreter as it is imported, which here it has been.
+        needs_triton = any(start["kind"] == "kernel" for start in starts)
+        return needs_triton or sys.modules["torch"].cuda.is_initialized() or session.settings.mode
 
 
 def _become_the_command(arguments, env, out, err):
