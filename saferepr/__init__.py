@@ -1,6 +1,8 @@
 """After a CUDA device-side assert: see every tensor, find the culprit, replay on the CPU.
 
 Importing this package loads no torch and starts nothing. Call `install`.
+
+PYTEST_DONT_REWRITE: `SAFEREPR_AUTO` imports it before pytest could, and pytest would warn of that.
 """
 
 from __future__ import annotations

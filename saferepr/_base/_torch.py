@@ -1,4 +1,7 @@
-"""Every private torch name that the layers share. Some are only in CUDA builds or new releases."""
+"""The one way to torch's private names, which `private_names.py` lists by feature.
+
+Importing this needs none of them, so that one that has gone costs only its own feature.
+"""
 
 from __future__ import annotations
 
@@ -7,43 +10,46 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import FunctionType
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import torch
 
+from saferepr._base.private_names import private
+
 _C: Any = torch._C
 
-# One overload of an operator, such as aten.gather.default.
-Overload: TypeAlias = torch._ops.OpOverload
-# All the overloads of one name.
-Packet: TypeAlias = torch._ops.OpOverloadPacket
+if TYPE_CHECKING:
+    # One overload of an operator, such as aten.gather.default.
+    Overload: TypeAlias = torch._ops.OpOverload
+    # All the overloads of one name.
+    Packet: TypeAlias = torch._ops.OpOverloadPacket
+    KeySet: TypeAlias = torch._C.DispatchKeySet
+else:
+    Overload, Packet = private("torch._ops:OpOverload"), private("torch._ops:OpOverloadPacket")
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
-
-def _needs_cuda(index: int) -> NoReturn:
-    raise RuntimeError("this is not a CUDA build of torch")
-
-
-NoTorchFunction = _C.DisableTorchFunction
-NoTorchDispatch = _C._DisableTorchDispatch
-NoFuncTorch = _C._DisableFuncTorch
-backward_task: Callable[[], int] = _C._current_graph_task_id
-raw_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream", _needs_cuda)
-current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", lambda: 0)
-memory_stats: Any = getattr(_C, "_cuda_memoryStats", None)
+NoTorchFunction = private("torch._C:DisableTorchFunction")
+NoTorchDispatch = private("torch._C:_DisableTorchDispatch")
+NoFuncTorch = private("torch._C:_DisableFuncTorch", nullcontext)
+backward_task: Callable[[], int] = private("torch._C:_current_graph_task_id", lambda: -1)
+raw_stream: Callable[[int], int] = private(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+current_device: Callable[[], int] = private("torch._C:_cuda_getDevice", lambda: 0)
+parse_to = private("torch._C:_nn._parse_to")
+make_subclass = private("torch:Tensor._make_subclass")
+_is_transformed = private("torch._C:_functorch.is_functorch_wrapped_tensor", lambda tensor: False)
 # Plain `data_ptr` would copy a copy-on-write tensor.
 address_of: Callable[[torch.Tensor], int] = getattr(
     torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
 )
 
-parse_to: Any = _C._nn._parse_to
-make_subclass: Any = torch.Tensor._make_subclass
-
 # A call passes through these on its way to a mode.
 MODE_PLUMBING = ("torch.overrides", "torch._library.simple_registry")
-MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+MODULE_CALL = private("torch.nn:Module._wrapped_call_impl").__code__
 RUN_BACKWARD = "_engine_run_backward"
 STATISTICS_RESETS = ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 HISTORY_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
@@ -86,12 +92,16 @@ def segments() -> list[Segment]:
     return list(snapshot(include_traces=False) if can_skip_traces else snapshot())
 
 
+def memory_stats(index: int) -> dict[str, Any]:
+    return cast(dict[str, Any], _C._cuda_memoryStats(index))
+
+
 def history_is_on() -> bool:
     return bool(_C._cuda_isHistoryEnabled())
 
 
 def start_history(entries: int) -> None:
-    """Only allocations matter, so frees are left out where torch can do that."""
+    """Record the allocator's history, without frees where torch can leave those out."""
     record: Any = torch.cuda.memory._record_memory_history
     can_skip = _accepts(record, "skip_actions")
     skipped = {"skip_actions": ["free_requested", "free_completed"]} if can_skip else {}
@@ -106,25 +116,16 @@ def history(index: int) -> list[HistoryEntry]:
     return list(torch.cuda.memory._snapshot()["device_traces"][index])
 
 
-def keys_of_the_cpu() -> torch._C.DispatchKeySet:
-    return torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-
-
 class Route(NamedTuple):
     """Where a wrapper sends a call on, and whether all its tensors are plain ones on the CPU."""
 
-    keys_below: torch._C.DispatchKeySet
+    keys_below: KeySet
     is_cpu_only: bool
 
 
-def keys_below_wrappers() -> torch._C.DispatchKeySet:
-    keys: torch._C.DispatchKeySet = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-    return keys
-
-
-def route_of(keys: torch._C.DispatchKeySet) -> Route:
-    below = keys & keys_below_wrappers()
-    return Route(below, below.raw_repr() == keys_of_the_cpu().raw_repr())
+def route_of(keys: KeySet) -> Route:
+    below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return Route(below, below.raw_repr() == _C.DispatchKeySet(_C.DispatchKey.CPU).raw_repr())
 
 
 def schema_of(overload: Overload) -> torch.FunctionSchema:
@@ -138,7 +139,7 @@ def redispatcher(overload: Overload) -> Callable[..., object]:
 def wrap_cuda_kernel(
     library: torch.library.Library, overload: Overload, wrap: Callable[[Any], Any]
 ) -> None:
-    """Only for an operator that never waits: the kernel is called with the GIL held."""
+    """Wrap the CUDA kernel of an operator that never waits, since it then runs under the GIL."""
     if has_kernel(overload, "CUDA"):
         kernel: Any = torch.library.get_kernel(overload, "CUDA")
         with warnings.catch_warnings():
@@ -153,13 +154,15 @@ def has_kernel(overload: Overload, key: str) -> bool:
     )
 
 
-def lacks_kernel(overload: Overload, key: str) -> bool:
-    """False too for an operator that only TorchScript knows."""
-    return bool(_C._dispatch_has_kernel(overload.name())) and not has_kernel(overload, key)
-
-
-def name_of(packet: Packet) -> str:
+def name_of(operator: Overload | Packet) -> str:
+    """The operator's name with its namespace, such as `aten::gather`."""
+    packet = operator._overloadpacket if isinstance(operator, Overload) else operator
     return packet._qualified_op_name
+
+
+def schemas_of(operator: Overload | Packet) -> list[torch.FunctionSchema]:
+    """Those of all the overloads that a call of `operator` may reach. It looks none of them up."""
+    return [operator._schema] if isinstance(operator, Overload) else [*operator._schemas.values()]
 
 
 def packets_looked_up() -> list[Packet]:
@@ -169,12 +172,14 @@ def packets_looked_up() -> list[Packet]:
     return [each for space in namespaces for each in vars(space).values() if type(each) is Packet]
 
 
-def hide_from_dynamo(function: Callable[..., object]) -> None:
-    """Dynamo would otherwise compile Python kernels, and all that they call."""
+def hide_from_dynamo(function: Callable[..., object], with_callees: bool = True) -> None:
+    """Keep Dynamo from compiling a hook, as it would any function that compiled code calls."""
     frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
-    if frames and hasattr(frames, "set_code_exec_strategy") and isinstance(function, FunctionType):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    names = ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")
+    if all(hasattr(frames, name) for name in names) and isinstance(function, FunctionType):
+        set_strategy, actions, strategy = (getattr(frames, name) for name in names)
+        callees = actions.SKIP if with_callees else actions.DEFAULT
+        set_strategy(function.__code__, strategy(actions.SKIP, callees))
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -192,15 +197,15 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def wrapped_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """What a functorch wrapper or a traceable subclass holds."""
-    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+    if _is_transformed(tensor):
         return [_C._functorch.get_unwrapped(tensor)]
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
 
 def has_own_dispatch(cls: type) -> bool:
-    disabled = _C._disabled_torch_dispatch_impl
-    return getattr(cls, "__torch_dispatch__", disabled) is not disabled
+    """Whether a class of tensors has its own `__torch_dispatch__`. Its metaclass is not asked."""
+    return type.__getattribute__(cls, "__torch_dispatch__") is not _C._disabled_torch_dispatch_impl
 
 
 def storage_at(address: int, device: torch.device, size: int) -> Any:
@@ -208,7 +213,7 @@ def storage_at(address: int, device: torch.device, size: int) -> Any:
 
 
 def rebuild_tensor() -> Callable[..., torch.Tensor]:
-    """Files of `torch.save` name this function, so it cannot change."""
+    """The function by which the files of `torch.save` rebuild a tensor."""
     return torch._utils._rebuild_tensor_v3
 
 
@@ -222,7 +227,7 @@ def packs_bits(dtype: torch.dtype) -> bool:
 
 
 def print_limits() -> tuple[float, int]:
-    """Of a tensor with more elements than the first, torch prints the second many at each end."""
+    """The most elements that torch prints whole, and how many it prints at each end of more."""
     options = torch._tensor_str.PRINT_OPTS
     return options.threshold, options.edgeitems
 

@@ -30,6 +30,10 @@ class Attendants(set[object]):
     """Those who will see to a fault in their own time: pytest, a notebook, a stopped debugger."""
 
 
+class Onlookers(set[int]):
+    """The threads in which dead tensors compute on purpose: in a console, or in `rescued()`."""
+
+
 class Session:
     """Each layer keeps its state in a class of its own, of which the session holds one instance."""
 

@@ -6,10 +6,14 @@ import gc
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import TypeVar
 
+from saferepr._base.walking import attributes_of, class_attribute
+
 T = TypeVar("T")
+
+_MARK = "is_pydev_daemon_thread"
 
 # These releases may collect while they hold the lock on the list of threads, and freeing a
 # `threading.local` wants that lock too.
@@ -29,8 +33,17 @@ def errors_being_handled() -> list[BaseException]:
 
 
 def is_the_programs(thread: threading.Thread) -> bool:
-    """The threads of debuggers, and saferepr's own, are marked as pydevd's."""
-    return not getattr(thread, "is_pydev_daemon_thread", False)
+    """Whether the thread is neither a debugger's nor saferepr's, which is marked as one."""
+    marked = class_attribute(type(thread), _MARK) or attributes_of(thread).get(_MARK)
+    return marked is not True
+
+
+def module_run_by(thread: threading.Thread) -> str:
+    """The name of the module that defines the thread's target, or else its `run`."""
+    if (target := attributes_of(thread).get("_target")) is None:
+        target = class_attribute(type(thread), "run")
+    function = target.__func__ if type(target) is MethodType else target
+    return str(function.__module__) if type(function) is FunctionType else ""
 
 
 def _without_collector(look: Callable[[], T]) -> T:

@@ -19,6 +19,12 @@ Read = Callable[[int, memoryview], None]
 _SPARSE_SPAN = 1 << 20  # A longer span that is mostly gaps is read in parts.
 _BLOCK_ELEMENTS = 1 << 20
 
+# A subclass may override these with code of the user's, so they are taken from torch's own class.
+_shape, _dtype, device_of, _requires_grad, _is_sparse, _is_nested = (
+    getattr(torch.Tensor, name).__get__
+    for name in ("shape", "dtype", "device", "requires_grad", "is_sparse", "is_nested")
+)
+
 
 @contextmanager
 def plain_torch(keep_grad_mode: bool = False) -> Iterator[None]:
@@ -36,7 +42,7 @@ def host_bytes(size: int) -> tuple[torch.Tensor, memoryview]:
 
 
 def leading_slices(shape: Sequence[int], most: int) -> tuple[slice, ...]:
-    """They select the first elements: as many whole rows as fit in `most`, or part of one."""
+    """Slices of the first elements: as many whole rows as fit in `most`, or part of one."""
     slices: list[slice] = []
     for size in reversed(shape):
         slices.insert(0, slice(max(1, min(size, most))))
@@ -46,7 +52,7 @@ def leading_slices(shape: Sequence[int], most: int) -> tuple[slice, ...]:
 
 @dataclass(slots=True, unsafe_hash=True)
 class View:
-    """It is never changed. A frozen dataclass would be too slow to make in every watched call."""
+    """A tensor's layout in memory. It never changes, but a frozen dataclass is slow to make."""
 
     address: int  # It is 0 where there is no memory to point at.
     dtype: torch.dtype
@@ -61,18 +67,21 @@ class View:
     @classmethod
     def of_noted(cls, tensor: torch.Tensor) -> View | None:
         """As `of`, but quick: it does not touch the storage, and takes sparse tensors too."""
+        if _is_nested(tensor):
+            return None
+        shape, dtype, device = _shape(tensor), _dtype(tensor), device_of(tensor)
+        requires_grad = _requires_grad(tensor)
         try:
-            address, strides = _torch.address_of(tensor), tensor.stride()
-        except ours(RuntimeError):  # It is sparse, nested, or inside a functorch transform.
-            if not tensor.is_sparse:
-                return None
-            return cls(0, tensor.dtype, tensor.shape, None, tensor.device, tensor.requires_grad)
-        flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-        return cls(address, tensor.dtype, tensor.shape, strides, tensor.device, *flags)
+            address, strides = _torch.address_of(tensor), torch.Tensor.stride(tensor)
+        except ours(RuntimeError):  # It is sparse, stale, or inside a functorch transform.
+            is_sparse = _is_sparse(tensor)
+            return cls(0, dtype, shape, None, device, requires_grad) if is_sparse else None
+        flags = requires_grad, torch.Tensor.is_conj(tensor), torch.Tensor.is_neg(tensor)
+        return cls(address, dtype, shape, strides, device, *flags)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> View | None:
-        """None unless the tensor is dense, with memory of its own."""
+        """The view of a dense tensor that has memory of its own, and None for any other."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return None
         if tensor.is_meta or _torch.has_own_dispatch(type(tensor)):

@@ -29,7 +29,7 @@ def test_the_report_says_which_part_was_off_and_the_doctor_shows_it(programs, mo
         report = run(programs)
     assert "the culprit is unknown" in report and "without marks" not in report
     assert "part of saferepr was off, since watching operators failed: TypeError" in report
-    doctor = programs.saferepr("doctor").out
+    doctor = programs.saferepr("doctor", CUDA_VISIBLE_DEVICES="").out
     assert doctor.count("watching operators: TypeError: 'NoneType' object is not callable") == 1
 
 

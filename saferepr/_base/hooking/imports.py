@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from saferepr._base.contain import contained
+from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.hooking.untraced import untraced
 
 
@@ -60,7 +62,16 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
+        try:
+            self._loader.exec_module(module)
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
         # Left on sys.meta_path: another thread may be iterating over that list.
         self._watcher.done = True
-        untraced(self._watcher.callback, module)
+        untraced(_call_back, self._watcher.callback, module)
+
+
+def _call_back(callback: Callable[[ModuleType], object], module: ModuleType) -> None:
+    with contained("starting"):
+        callback(module)

@@ -16,7 +16,7 @@ from saferepr._base.places import PACKAGE
 from saferepr._base.state import session
 from saferepr._base.text import one_line, say, stderr_is_terminal
 
-_SECONDS = 480
+_SECONDS = 780
 _PACKAGES = ("torch", "debugpy", "pydevd-pycharm", "ipykernel", "pytest")
 _VARIABLES = (
     *("SAFEREPR", "SAFEREPR_RECORDER", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING"),
@@ -29,6 +29,16 @@ _LOSSES = {
         "unset SAFEREPR=off, reinstall saferepr with pip, or use the editor's plugin",
     ),
     "torch": ("everything", "install torch in this environment"),
+    "internals": (
+        "those features, and no other",
+        "upgrade saferepr, or report this output as a bug",
+    ),
+    "records": ("the report cannot name the record", "report this output as a bug"),
+    "checkpoint": ("a fault leaves no usable checkpoint", "use guard mode, or save your own often"),
+    "compiled": (
+        "a fault in compiled code has no line or value",
+        "run the failing code with TORCHDYNAMO_DISABLE=1, and report this output as a bug",
+    ),
     "marks": (
         "watch mode cannot name the culprit",
         "use `saferepr run --mode guard`, which checks operands before the launch",
@@ -40,6 +50,7 @@ _LOSSES = {
     "replay": ("faults cannot be replayed on the CPU", "report this output as a bug"),
     "errors": ("the parts that failed are off", "report this output as a bug"),
 }
+_PROBED = ("torch", "internals", "marks", "rescue", "records", "replay", "checkpoint", "compiled")
 _MARKER = "saferepr-doctor "
 
 
@@ -85,15 +96,16 @@ def doctor(probe: bool) -> int:
     for name in filter(os.environ.__contains__, _VARIABLES):
         _row("environment", f"{name}={os.environ[name]}")
     if stderr_is_terminal():
-        say("  (The checks are running. The first time, they may take a minute.)")
+        say("  (The checks are running. The first time, they may take a few minutes.)")
     found, ending = _run_probe()
     for fact in filter(found.__contains__, ("device", "recorder")):
         _row(fact, found[fact][1])
     print("Checks")
-    passed = [_verdict("debuggers", *_debugger_hook())]
-    for check in ("torch", "marks", "rescue", "replay"):
+    passed, has_ended = [_verdict("debuggers", *_debugger_hook())], False
+    for check in _PROBED:
         # The first that has no answer is where the probe ended.
-        unanswered = (False, ending) if all(passed[1:]) else (None, "an earlier check failed")
+        unanswered = (None, "an earlier check failed") if has_ended else (False, ending)
+        has_ended |= check not in found
         passed.append(_verdict(check, *found.get(check, unanswered)))
     if "errors" in found:
         passed.append(_verdict("errors", *found["errors"]))
@@ -124,7 +136,7 @@ def _answer(check: str, passed: bool | None, detail: str) -> None:
 
 
 def _probe() -> int:
-    """Runs in a subprocess, since it kills its own CUDA context."""
+    """Make the checks. This runs in a subprocess, since it kills its own CUDA context."""
     from saferepr._hosts.cli.probe import run_checks
 
     run_checks(_answer)

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
+import errno
 import importlib.machinery
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import types
 import zipfile
 from dataclasses import replace
+from typing import NoReturn
 
+from saferepr._base.contain import contained
 from saferepr._base.errors import SafereprError
+from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.state import session
 from saferepr._base.storing.destinations import writable_path
 from saferepr._hosts.session import every_process, installation
+
+_OF_PYTHON = (".py", ".pyw", ".pyz", ".zip")
+_OF_COMMANDS = (".sh", ".bash", ".exe", ".bat", ".cmd")
 
 
 def start_watching(mode: str | None, save: str | None, checkpoint: str | None) -> None:
@@ -29,16 +38,45 @@ def start_watching(mode: str | None, save: str | None, checkpoint: str | None) -
 def run(script: str | None, module: str | None, arguments: list[str]) -> int:
     if not (name := module or script):
         raise SafereprError("run needs a script, or -m and a module")
-    if module or os.path.exists(name):
+    if module or _is_python(name):
         return _run_program(name, arguments, bool(module))
-    if (command := shutil.which(name)) is None:
-        raise SafereprError(f"{name} does not exist")
+    is_file = os.path.isfile(name)
+    if (command := shutil.which(os.path.abspath(name) if is_file else name)) is None:
+        cause = "is not executable: use chmod +x, or name its interpreter before it"
+        raise SafereprError(f"{name} {cause if is_file else 'does not exist'}")
     if os.name == "nt":  # There a process cannot become another.
         return subprocess.call([command, *arguments])
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would it.
+        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command, [name, *arguments])
+        _become(command, [name, *arguments])
     except OSError as error:
         raise SafereprError(f"{name} cannot be run: {error.strerror}") from None
+
+
+def _is_python(name: str) -> bool:
+    """Whether `name` is a script for this Python, and not a command."""
+    if os.path.isdir(name):  # A folder may happen to have a command's name.
+        return os.path.exists(os.path.join(name, "__main__.py")) or not shutil.which(name)
+    if not os.path.isfile(name):
+        return os.path.exists(name)
+    if (suffix := os.path.splitext(name)[1].lower()) in _OF_PYTHON or suffix in _OF_COMMANDS:
+        return suffix in _OF_PYTHON
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        first_line = file.readline(256)
+        if not os.access(name, os.X_OK) and b"python" in first_line:
+            return True
+        return not (first_line.startswith(b"#!") or b"\0" in first_line)
+    return False
+
+
+def _become(command: str, words: list[str]) -> NoReturn:
+    try:
+        os.execv(command, words)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or not command.endswith(_OF_COMMANDS):
+            raise
+    os.execv("/bin/sh", ["sh", *words])  # A shell does the same for a script without `#!`.
 
 
 def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
@@ -59,12 +97,15 @@ def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
             main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", file)
             exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
     except SystemExit as error:
-        sys.last_value = error  # The exit hook looks in it for the error that a handler hid.
+        if error.__context__ and "torch" in sys.modules:  # A handler may have hidden the fault.
+            from saferepr._hosts.session.wiring import expect_error
+
+            with contained("the report"):
+                expect_error(error.__context__)
         raise
     except BaseException as error:
-        traceback = error.__traceback__.tb_next if error.__traceback__ else None
-        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
-        error.__traceback__ = traceback
+        drop_own_frames(error)
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     else:
         return 0
     assert sys.last_type and sys.last_value
@@ -76,6 +117,6 @@ def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
 
 
 def _put_first_on_path(folder: str) -> None:
-    """In place of the folder that Python put there for saferepr's own command."""
+    """Put `folder` in place of the one that Python put there for saferepr's own command."""
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder

@@ -10,12 +10,15 @@ import torch
 
 from saferepr._base import _torch
 from saferepr._base.errors import SafereprError
+from saferepr._base.hooking.starting import start_feature
+from saferepr._base.hooking.tracebacks import drop_own_frames
+from saferepr._base.private_names import RECORDS
 from saferepr._base.state import session
 from saferepr._hosts.session import wiring
 from saferepr._watch.batches import loaders
 from saferepr._watch.device import allocator, devices
 
-BAD_INDEX = 1420
+BAD_INDEX, BAD_RECORD = 1420, 37
 
 _OLDEST_TO_SIMULATE = (2, 10)
 _PROGRAM = """\
@@ -65,7 +68,7 @@ def watched_device() -> tuple[torch.device, bool]:
         )
     # It is not installed, since the demo first shows what torch does alone.
     session.settings = replace(session.settings, mode=session.settings.mode or "watch")
-    loaders.start()
+    start_feature(RECORDS, loaders.start)
     wiring.start_recorder()
     return device, simulated
 
@@ -76,5 +79,6 @@ def run_until_it_faults(folder: Path, device: torch.device) -> RuntimeError:
     try:
         train(device)
     except RuntimeError as error:
-        return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        drop_own_frames(error)
+        return error
     raise SafereprError("the sample program did not fault")

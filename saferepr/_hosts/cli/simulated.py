@@ -82,6 +82,9 @@ class SimulatedDevice:
     def passed_unwatched(self, stream: int) -> None:
         return None
 
+    def vouched_for(self, moment: int) -> int:
+        return moment
+
     def stream_of(self, address: int) -> int:
         return self._lane.stream
 

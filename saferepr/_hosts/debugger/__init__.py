@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +18,10 @@ from saferepr._base.contain import contained
 from saferepr._base.errors import SafereprError
 from saferepr._base.hooking.imports import after_import
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.starting import start_feature
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.places import PACKAGE, Owner, owner_of
+from saferepr._base.private_names import CONSOLE, HIDING, TABLE_VIEW, VARIABLES_VIEW
 from saferepr._base.state import Attendants, session
 from saferepr._base.text import say
 from saferepr._hosts.session import installation
@@ -56,7 +59,7 @@ def is_attached() -> bool:
 
 
 def on_loaded(debugger_class: type) -> None:
-    """The plugin calls it. Jupyter loads the debugger in every kernel, so this starts nothing."""
+    """Hook into pydevd, for the plugin. It starts nothing, since every Jupyter kernel loads it."""
     _patches.wrap(debugger_class, "__init__", _starting_saferepr)
     _patches.wrap(debugger_class, "do_wait_suspend", _preparing_each_stop)
 
@@ -89,7 +92,7 @@ def _preparing_each_stop(suspend: Callable[..., object]) -> Callable[..., object
 
 
 def start_in_running_debugger() -> None:
-    """For an editor that brings saferepr into a session that has begun without it."""
+    """Start for an editor that brings saferepr into a session that has begun without it."""
     if (debugger := current()) is not None and not installation.is_off():
         on_loaded(type(debugger))
         _start()
@@ -97,7 +100,7 @@ def start_in_running_debugger() -> None:
 
 @functools.cache
 def _start() -> None:
-    hide(map(str, Path(PACKAGE).rglob("*.py")))
+    start_feature(HIDING, lambda: hide(map(str, Path(PACKAGE).rglob("*.py"))))
     session.has_debugger = True
     cuda = sys.modules.get("torch.cuda")
     is_running = bool(cuda and cuda.is_initialized())
@@ -111,12 +114,17 @@ def _start() -> None:
 
 
 def _add_providers(torch: object) -> None:
-    with contained("the variables view"):
-        from saferepr._hosts.debugger import data_view, evaluation, variables_view
+    from saferepr._hosts.debugger import data_view, evaluation, variables_view
 
-        variables_view.add_providers()
-        evaluation.wrap_evaluators()
-        data_view.serve_dead_tensors()
+    start_feature(VARIABLES_VIEW, variables_view.add_providers)
+    start_feature(CONSOLE, evaluation.wrap_evaluators)
+    if is_pycharms():
+        start_feature(TABLE_VIEW, data_view.serve_dead_tensors)
+
+
+def is_pycharms() -> bool:
+    """Whether the pydevd on the path is PyCharm's, and not debugpy's."""
+    return importlib.util.find_spec("_pydevd_bundle.pydevd_console_integration") is not None
 
 
 @contextmanager
@@ -150,7 +158,7 @@ def _resume() -> None:
 
 
 def disconnect() -> None:
-    """Ahead of an abrupt exit, which the editor would take for a crash."""
+    """Take leave of the editor ahead of an abrupt exit, which it would take for a crash."""
     if (debugger := current()) is not None and hasattr(debugger, "is_attached"):
         debugger.writer.add_command(debugger.cmd_factory.make_exit_command(debugger))
         debugger.dispose_and_kill_all_pydevd_threads()
@@ -196,7 +204,7 @@ def path_in_editor(file: str) -> str:
 
 
 def hide(paths: Iterable[str]) -> None:
-    """Debuggers hide files by their base names, so they are told that these all have the same."""
+    """Hide files from the debugger. It goes by base names, so all these are given the same."""
     import pydevd_file_utils
     from _pydevd_bundle import pydevd_dont_trace_files as files
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,15 +21,12 @@ _patches = Patches()
 
 
 def serve_dead_tensors() -> None:
-    from _pydevd_bundle import pydevd_vars
+    from _pydevd_bundle import pydevd_tables, pydevd_vars
 
-    converters = getattr(pydevd_vars, "TYPE_TO_XML_CONVERTERS", {})
+    converters = pydevd_vars.TYPE_TO_XML_CONVERTERS
     if "Tensor" in converters:
         converters["Tensor"] = converters["Parameter"] = _converting_copies(converters["Tensor"])
-        with suppress(ImportError):
-            from _pydevd_bundle import pydevd_tables
-
-            _patches.wrap(pydevd_tables, "pydevd_vars", _EvaluatingOnCpu)
+        _patches.wrap(pydevd_tables, "pydevd_vars", _EvaluatingOnCpu)
 
 
 def _readable(value: Any) -> Any:

@@ -35,7 +35,7 @@ class DebuggerStops:
             _ask_for_line_events(frame)
 
     def stop_stepping(self) -> None:
-        """Whatever runs after the replayed code is saferepr's."""
+        """End the user's step, since whatever runs after the replayed code is saferepr's."""
         self._set_step(_NO_STEP, None)
 
     def _set_step(self, command: int, frame: FrameType | None) -> None:
@@ -48,7 +48,7 @@ class DebuggerStops:
             info.update_stepping_info()
 
     def stop_on(self, error: BaseException, traceback: TracebackType) -> None:
-        """At the last frame of `traceback`. It needs no exception filter."""
+        """Stop at the last frame of `traceback`. It needs no exception filter."""
         frames = [traceback.tb_frame]
         entry = traceback
         while entry.tb_next:
@@ -62,7 +62,7 @@ class DebuggerStops:
         getattr(self._pydevd, name)(threading.current_thread(), frames[-1], by_id, details)
 
     def _show_code_of(self, frame: FrameType) -> None:
-        """With `justMyCode`, a replay of a library's frame would have nothing to show."""
+        """Lift `justMyCode` for a library's frame, whose replay would have nothing to show."""
         if self._is_debugpy and owner_of(frame.f_code.co_filename) is not Owner.USER:
             self._pydevd.set_use_libraries_filter(False)
 

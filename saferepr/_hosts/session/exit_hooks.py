@@ -11,7 +11,7 @@ from types import TracebackType
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.state import session
-from saferepr._hosts.session import reporter
+from saferepr._hosts.session import exit_status, reporter
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 _ThreadHook = Callable[[threading.ExceptHookArgs], object]
@@ -68,4 +68,6 @@ def _reporting_after_thread(previous: _ThreadHook) -> _ThreadHook:
 
 @atexit.register
 def _on_exit() -> None:
-    report(getattr(sys, "last_value", None))
+    hooks = session.part(_ExitHooks)
+    report(getattr(sys, "last_value", hooks.expected if hooks.are_on else None))
+    exit_status.settle()

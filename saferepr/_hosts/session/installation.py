@@ -10,8 +10,10 @@ from pathlib import Path
 from saferepr._base.contain import contained
 from saferepr._base.errors import SafereprError
 from saferepr._base.hooking.imports import after_import
+from saferepr._base.hooking.starting import start_feature
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.platform import may_export_memory
+from saferepr._base.private_names import READING, private
 from saferepr._base.state import MODES, Settings, session
 from saferepr._base.text import one_line
 
@@ -32,12 +34,12 @@ def mode_from_environment() -> str | None:
 
 
 def mode_needing_values() -> str:
-    """Where there is no rescue, only `guard` lets a debugger or a checkpoint have every tensor."""
+    """The mode that gives a debugger or a checkpoint every tensor: without rescue, `guard`."""
     return "watch" if may_export_memory() else "guard"
 
 
 class Installed:
-    """Leaving its `with` block restores the settings from before."""
+    """What `install` returns. Leaving its `with` block restores the settings from before."""
 
     def __init__(self, previous: Settings) -> None:
         self._previous = previous
@@ -125,20 +127,26 @@ def _wire_to(torch: object) -> None:
 
 
 def _wire(linger: bool) -> None:
-    with contained("starting"):
+    def follow_settings() -> None:
         from saferepr._hosts.session import wiring
 
         wiring.follow_settings(linger)
 
+    start_feature(READING, follow_settings)
+
 
 def _start_over_in_child() -> None:
-    """The new session knows no device, so this calls nothing of CUDA's."""
+    """Give a forked child a new session, which knows no device and so calls nothing of CUDA's."""
     settings, torch = session.settings, sys.modules.get("torch")
     session.start_over_in_child()
     uninstall()
     # CUDA works in a child only if its parent had not started it.
-    if settings.follows_forks and not (torch and torch.cuda._is_in_bad_fork()):
+    if settings.follows_forks and not (torch and _is_in_bad_fork()):
         _apply(replace(settings, asked=False))
+
+
+def _is_in_bad_fork() -> bool:
+    return bool(private("torch.cuda:_is_in_bad_fork", lambda: True)())
 
 
 if hasattr(os, "register_at_fork"):

@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 class WritingProgress:
-    """It writes whole lines, since an unattended run's output is a log."""
+    """Shows how far a checkpoint is, in whole lines, since a job's output is a log."""
 
     def __init__(self) -> None:
         self.on_each_piece: Callable[[], object] = lambda: None
@@ -42,7 +42,7 @@ class WritingProgress:
 def keep(
     diagnosis: Diagnosis, error: BaseException | None, frame: FrameType | None = None
 ) -> Iterator[Row]:
-    """The fault file comes first, so that a disk that fills up costs only the checkpoint."""
+    """Write the files. The fault file comes first, so a full disk costs only the checkpoint."""
     settings = session.settings
     target = targets.of_frame(frame) if frame else targets.Target([])
     if error and (error.__traceback__ or not frame):
@@ -69,7 +69,8 @@ def _attempt(what: str, write: Callable[[], list[Row]]) -> list[Row]:
 def _fault_file(target: targets.Target, diagnosis: Diagnosis) -> list[Row]:
     from saferepr._replay.faultfile.saving import write_fault_file
 
-    budget, chosen = session.settings.budget, session.settings.save_as
+    chosen = session.settings.save_as
+    budget = session.settings.budget if chosen else state_folder.budget_of_this_rank()
     if facts_of(diagnosis).kind == "device-mismatch":
         budget = min(budget, _MISMATCH_BUDGET)
     path = _for_this_rank(chosen) if chosen else state_folder.new_path()

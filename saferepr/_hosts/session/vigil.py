@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import time
 
 from saferepr._base.state import Attendants, session
+from saferepr._base.threads import errors_being_handled
 from saferepr._hosts.session import reporter
 from saferepr._inspect.diagnosis.target import device_error
 from saferepr._watch.device import devices
@@ -20,7 +20,7 @@ class Vigil:
         self._is_over = False
 
     def look(self) -> None:
-        """It runs on the background thread, and asks no device."""
+        """Report if it is time. This runs on the background thread, and asks no device."""
         if self._is_over or not devices.any_known_dead():
             return
         if self._due is None or session.part(Attendants):
@@ -31,7 +31,4 @@ class Vigil:
 
 
 def _error_being_handled() -> BaseException | None:
-    handled = sys._current_exceptions().values()
-    # Before Python 3.12 each is a tuple, as `sys.exc_info` gives.
-    errors = [found[1] if isinstance(found, tuple) else found for found in handled]
-    return next((error for error in errors if device_error(error)), None)
+    return next(filter(device_error, errors_being_handled()), None)

@@ -9,26 +9,49 @@ import torch
 
 from saferepr._base import _torch
 from saferepr._base.contain import contained
+from saferepr._base.hooking.starting import start_feature
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.private_names import (
+    BACKWARD,
+    CHECKPOINTS,
+    COPIES,
+    CUSTOM_OPERATORS,
+    MODULES,
+    PRINTING,
+    RECORDS,
+    REPLAYS,
+    RESCUE,
+    STARTING,
+    STEPS,
+    TRANSFORMS,
+    WATCHING,
+)
 from saferepr._base.state import session
 from saferepr._base.text import say
-from saferepr._hosts.session import abort_hook, exit_hooks, notebook, pdb_hook, worker_hooks
+from saferepr._hosts.session import (
+    abort_hook,
+    exit_hooks,
+    exit_status,
+    notebook,
+    pdb_hook,
+    worker_hooks,
+)
 from saferepr._hosts.session.vigil import Vigil
 from saferepr._inspect.diagnosis.finding import finder
 from saferepr._inspect.diagnosis.finding.bad_operand import build_error
 from saferepr._inspect.display import reprs
 from saferepr._inspect.evidence.progress import is_behind
 from saferepr._watch.batches import loaders
-from saferepr._watch.batches.collating import RECORDS
 from saferepr._watch.device import allocator, devices
 from saferepr._watch.device.interface import Health
 from saferepr._watch.optimizers import hooks as steps
 from saferepr._watch.recorder import custom_operators, kernel_hooks
 from saferepr._watch.recorder.active import build_native, choose, recorder
 from saferepr._watch.recorder.guard import guard_with
-from saferepr._watch.recorder.interface import WATCHING
 
 _OLDEST_TO_WATCH = (2, 9)
+# These have nothing to start, but the user should know of their loss before a fault.
+_NEEDED_LATER = (TRANSFORMS, MODULES, BACKWARD, COPIES, CHECKPOINTS, REPLAYS)
 
 
 class Wiring:
@@ -55,13 +78,13 @@ def _name_once(obstacle: str) -> None:
 
 
 def follow_settings(linger: bool = False) -> None:
-    """With `linger`, a fault in what has been launched is still reported, whatever the mode."""
+    """Switch each part. With `linger`, a fault in work that is queued is still reported."""
     wiring = session.part(Wiring)
     with wiring.lock:
         settings, wiring.is_lingering = session.settings, linger
         reports = settings.watches or linger
-        with contained("the safe display"):
-            reprs.switch(settings.mode is not None or linger)
+        shows = settings.mode is not None or linger
+        start_feature(PRINTING, lambda: reprs.switch(shows, exit_status.owe_failure))
         if settings.mode:
             with contained("hiding from pdb"):
                 pdb_hook.start()
@@ -81,11 +104,9 @@ def follow_settings(linger: bool = False) -> None:
 
 def _watch_when_cuda_starts() -> None:
     wiring = session.part(Wiring)
-    if _torch.VERSION >= _OLDEST_TO_WATCH:
-        allocator.start_following()
-        if torch.version.cuda:
-            with contained(RECORDS):
-                loaders.start()
+    if _torch.VERSION >= _OLDEST_TO_WATCH and torch.version.cuda:
+        start_feature(RESCUE, allocator.start_following)
+        start_feature(RECORDS, loaders.start)
     if session.settings.asked and not obstacle_to_watching():
         build_native(in_background=True)
     if torch.cuda.is_initialized():
@@ -95,35 +116,40 @@ def _watch_when_cuda_starts() -> None:
     elif not wiring.is_waiting_for_cuda:
         # It does not start sooner, since calls on the CPU would pay for the wrappers too.
         _torch.hide_from_dynamo(_on_cuda_start)
-        _torch.when_cuda_starts(_on_cuda_start)
+        start_feature(STARTING, lambda: _torch.when_cuda_starts(_on_cuda_start))
         wiring.is_waiting_for_cuda = True
 
 
 def _on_cuda_start() -> None:
-    """It runs inside the user's first CUDA call."""
+    """Start watching, inside the user's first CUDA call."""
     untraced(_watch_cuda)
 
 
 def _watch_cuda() -> None:
     if not session.settings.watches:
         return
-    with contained(WATCHING):
-        if obstacle := obstacle_to_watching():
-            _name_once(obstacle)
-            return
-        if session.settings.follows_forks:  # The whole job was asked to be watched.
-            build_native(in_background=True)
+    if obstacle := obstacle_to_watching():
+        _name_once(obstacle)
+        return
+    with contained("the background thread"):
         devices.start_watching(_after_tick)
-        choose()
-        start_recorder()
+    if start_feature(WATCHING, _watch_operators):
         kernel_hooks.start()
-        custom_operators.start()
-    with contained(steps.STEPS):
-        steps.start()
+        start_feature(CUSTOM_OPERATORS, custom_operators.start)
+        start_feature(STEPS, steps.start)
+    for feature in _NEEDED_LATER:
+        start_feature(feature)
     with contained("the report"):
         worker_hooks.switch(True)  # A forked worker does not yet know that it is one at the fork.
     with contained("reporting an abort"):
         abort_hook.switch(True)
+
+
+def _watch_operators() -> None:
+    if session.settings.follows_forks:  # The whole job was asked to be watched.
+        build_native(in_background=True)
+    choose()
+    start_recorder()
 
 
 def start_recorder() -> None:
@@ -147,6 +173,6 @@ def has_finished() -> bool:
 
 
 def expect_error(error: BaseException | None) -> None:
-    """An error that leaves a `with` block still needs its report."""
+    """See to the report of an error that is leaving a `with` block."""
     if error and finder.diagnose(error, wait=0):
         exit_hooks.expect(error)

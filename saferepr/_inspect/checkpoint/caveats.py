@@ -41,7 +41,7 @@ def caveats_of(holdings: Holdings, diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def _is_torn(step: OptimizerStep, optimizer: torch.optim.Optimizer, diagnosis: Diagnosis) -> bool:
-    if not step.began.is_passed:
+    if not step.began.is_passed_by_any:
         return False
     # Torch's optimizers run the closure before they change anything, but for L-BFGS.
     is_stock = type(optimizer).step.__module__.startswith("torch.optim")
@@ -49,7 +49,9 @@ def _is_torn(step: OptimizerStep, optimizer: torch.optim.Optimizer, diagnosis: D
         step.has_closure and is_stock and not isinstance(optimizer, torch.optim.LBFGS)
     )
     marks = evidence.culprits_marks if (evidence := gather()) else None
-    is_on_its_stream = marks is None or marks.stream == step.began.lane.stream
+    is_on_its_stream = marks is None or (
+        step.began.is_passed and marks.stream in step.began.streams
+    )
     return not (closure_is_first and call_of(diagnosis) and is_on_its_stream)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.interrupts import ours
-from saferepr._base.state import session
+from saferepr._base.state import Attendants, Onlookers, session
+from saferepr._base.threads import is_the_programs
 from saferepr._inspect.display.line import NARROW, storage_line, tensor_in_rows, tensor_line
 from saferepr._watch.device import devices
 from saferepr._watch.device.interface import Health
@@ -35,6 +38,7 @@ _patches = Patches()
 class _Reprs:
     def __init__(self) -> None:
         self.are_on = False
+        self.on_hidden_error: Callable[[], None] = lambda: None
         self.describing: set[int] = set()  # These threads want one line even of a healthy tensor.
         self._lock = threading.RLock()
 
@@ -48,13 +52,15 @@ class _Reprs:
 
 
 def line_of(value: Any, width: int = NARROW) -> str:
-    """Never raises an error of its own."""
+    """The one line of a tensor or a storage. It never raises an error of its own."""
     with contained("the safe display"):
         return tensor_line(value, width) if isinstance(value, torch.Tensor) else storage_line(value)
     return f"<{type(value).__name__} that saferepr cannot show>"
 
 
 def _in_place_of_repr(value: Any) -> str:
+    if not _is_someone_looking():
+        session.part(_Reprs).on_hidden_error()
     with contained("the safe display"):
         if isinstance(value, torch.Tensor):
             return tensor_in_rows(value)
@@ -65,14 +71,24 @@ def _is_dead(value: Any, wait: float) -> bool:
     with contained("the safe display"), _torch.NoTorchFunction():
         holder = value if isinstance(value, torch.Tensor) else _torch.untyped(value)
         device = devices.device_for(holder.device)
-        return device is not None and device.health(wait) is Health.DEAD
+        health = device.health(wait) if device else Health.HEALTHY
+        # A device that is still busy after a fault may be waiting for the dead one.
+        return health is Health.DEAD or (health is Health.BUSY and bool(devices.dead()))
     return False
 
 
-def _is_the_devices(error: RuntimeError, value: object) -> bool:
-    """Whether the error that is being handled comes of a dead device, or of a full one."""
-    is_full = isinstance(error, torch.cuda.OutOfMemoryError)
-    return bool(ours(RuntimeError)) and (is_full or _is_dead(value, 0.0))
+def _is_the_devices(error: Exception, value: object) -> bool:
+    """Whether the error comes of a dead device, or of a full one while someone is looking."""
+    is_full = isinstance(error, torch.cuda.OutOfMemoryError) and _is_someone_looking()
+    return isinstance(error, ours(RuntimeError)) and (is_full or _is_dead(value, 0.0))
+
+
+def _is_someone_looking() -> bool:
+    """Whether the text is for a person at a prompt, or for saferepr, and not for the program."""
+    thread = threading.get_ident()
+    is_asked_for = thread in session.part(Onlookers) or thread in session.part(_Reprs).describing
+    has_prompt = bool(session.part(Attendants)) or hasattr(sys, "ps1")
+    return is_asked_for or has_prompt or not is_the_programs(threading.current_thread())
 
 
 def _needs_help(value: object, is_repr: bool) -> bool:
@@ -89,15 +105,15 @@ def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
         __tracebackhide__ = True
         reprs = session.part(_Reprs)
         describing = threading.get_ident() in reprs.describing
-        if not (reprs.are_on or describing):
-            return original(self, *args, **kwargs)
         if describing and is_repr:
             return untraced(line_of, self)
-        if not untraced(_needs_help, self, is_repr):
+        is_on = reprs.are_on or describing
+        if not (is_on and untraced(_needs_help, self, is_repr)):
             try:
                 return original(self, *args, **kwargs)
-            except RuntimeError as error:
-                if not untraced(_is_the_devices, error, self):
+            except Exception as error:
+                if not (is_on and untraced(_is_the_devices, error, self)):
+                    drop_own_frames(error)
                     raise
         return untraced(_in_place_of_repr, self)
 
@@ -105,14 +121,15 @@ def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
     return functools.wraps(original)(safe)
 
 
-def switch(on: bool) -> None:
+def switch(on: bool, on_hidden_error: Callable[[], None]) -> None:
+    """`on_hidden_error` is called when the program gets a text where torch would have raised."""
     reprs = session.part(_Reprs)
-    reprs.are_on = on
+    reprs.are_on, reprs.on_hidden_error = on, on_hidden_error
     reprs.patch_as_needed()
 
 
 def with_one_line_reprs(describe: Callable[[], str]) -> str:
-    """Call it while every tensor's repr in this thread is its one line."""
+    """Call `describe` while every tensor's repr in this thread is its one line."""
     reprs, thread = session.part(_Reprs), threading.get_ident()
     if thread in reprs.describing:
         return describe()

@@ -38,7 +38,7 @@ class Culprit:
 
 
 class Evidence:
-    """It is gathered once the error has surfaced, when no mark can land any more."""
+    """What the marks show once the error has surfaced, when no more of them can land."""
 
     def __init__(self, dead: list[Device]) -> None:
         self.devices, self.progress = dead, progress_of(dead)
@@ -55,7 +55,7 @@ class Evidence:
         self.look_for_culprit()
 
     def look_for_culprit(self) -> None:
-        """It is worth calling again while an operand is unreadable, since rescue may recover."""
+        """Find the culprit. While an operand is unreadable, a later try may do better."""
         for marked in self.progress.entered:
             if not self.culprit and (culprit := self._convict(marked)):
                 self.culprits_marks, self.culprit, self.kernel_call = marked, culprit, None
@@ -67,7 +67,7 @@ class Evidence:
         return all(device.has_asserted for device in self.devices)
 
     def _look_in_kernels(self) -> None:
-        """With no rule to tell them apart, it takes a fault at which one stream was in mid-call."""
+        """Find the kernel at fault. With no rule to tell, only one stream may be in mid-call."""
         entered = self.progress.entered
         calls = {m: m.call for m in entered if isinstance(m.call, KernelCall)}
         streams = {(marked.call.device, marked.stream) for marked in entered}
@@ -96,7 +96,8 @@ class Evidence:
             *(marked.started for marked in _on(device, stream, self.progress.entered)),
             device.passed_unwatched(stream),
         ]
-        return max((moment for moment in moments if moment is not None), default=None)
+        latest = max((moment for moment in moments if moment is not None), default=None)
+        return None if latest is None else device.vouched_for(latest)
 
     def stopped(self, device: Device, stream: int) -> int | None:
         """The earliest moment from which nothing that the stream was given has run.
@@ -110,6 +111,11 @@ class Evidence:
         # Part of a kernel's call may have run.
         is_partial = behind[0].is_entered and isinstance(behind[0].call, KernelCall)
         return behind[0].ended if is_partial else behind[0].started
+
+    def has_noted(self, view: View) -> bool:
+        """Whether the culprit's call noted that very memory, which had then been filled."""
+        noted = views_noted_by(self.culprits_marks.call) if self.culprits_marks else []
+        return any(each.address == view.address and each.span >= view.span for each in noted)
 
     def may_be_stale(self, device: Device, address: int) -> bool:
         """Whether a graph's replay that never ran was to fill it anew."""
@@ -133,7 +139,7 @@ class Evidence:
         return None
 
     def _convict(self, marked: MarkedCall) -> Culprit | None:
-        """A fault stops innocent streams in mid-call too: only a broken rule tells them apart."""
+        """The call as a culprit, if it breaks its rule: a fault stops innocent streams too."""
         call, load = marked.call, functools.partial(self._operand, marked)
         if not isinstance(call, Call):
             return None

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from saferepr._base import _torch
-from saferepr._base.interrupts import ours
+from saferepr._base.interrupts import ignoring
 from saferepr._base.places import Location
 from saferepr._base.storing.stored_names import stored
 from saferepr._base.views import View
 from saferepr._watch.recorder.call import Call, KernelCall, Noted
 from saferepr._watch.recorder.notes import UNKNOWN, Container, Held, is_plain_type
 from saferepr._watch.recorder.slots import UNBOUND
-from saferepr._watch.recorder.stack import NotedFrame, NotedStack
+from saferepr._watch.recorder.stack import NotedCode, NotedFrame, NotedStack, namespace_of
 
 
 class Gone:
@@ -30,14 +30,13 @@ GONE = Gone()
 
 @stored
 def build(cls: Any, keys: list[object] | None, items: list[object]) -> object:
-    if keys is None:
-        return cls(*items) if hasattr(cls, "_fields") else cls(items)
-    mapping = dict(zip(keys, items, strict=True))
-    try:
-        built = cls(mapping)
-    except ours(Exception):  # Its constructor wants something else.
-        return mapping
-    return built if isinstance(built, (dict, UserDict)) and len(built) == len(keys) else mapping
+    """Rebuilds a Container in a copy, where a mapping may have its own class again."""
+    plain = Container(cls, keys, items).plain()
+    if keys is not None:
+        with ignoring(Exception):  # Its constructor may want something else.
+            if isinstance(built := cls(plain), (dict, UserDict)) and len(built) == len(keys):
+                return built
+    return plain
 
 
 def recall(note: object) -> object:
@@ -103,18 +102,25 @@ def scopes_of(call: Noted) -> list[Scope]:
 
 
 def scopes_in(stack: NotedStack) -> list[Scope]:
-    """Outermost first."""
+    """The stack's frames, outermost first."""
     return [_scope_of(frame) for frame in reversed(stack.frames)]
 
 
 def _scope_of(frame: NotedFrame) -> Scope:
     values = zip(frame.names, map(recall, frame.notes), strict=True)
     bound = {name: value for name, value in values if value is not UNBOUND and name.isidentifier()}
-    return Scope(frame.code, Location.at(frame.code, frame.offset), bound, frame.globals)
+    code = frame.code.get() if isinstance(frame.code, NotedCode) else frame.code
+    return Scope(code, Location.at(code, frame.offset), bound, _globals_of(frame))
+
+
+def _globals_of(frame: NotedFrame) -> dict[str, object] | None:
+    if not isinstance(frame.globals, weakref.ref):
+        return frame.globals
+    return None if (module := frame.globals()) is None else namespace_of(module)
 
 
 def module_calls_of(call: Noted) -> list[ModuleCall]:
-    """The outermost and the innermost, as far as they are still alive."""
+    """The outermost and the innermost call of a module, as far as those are still alive."""
     frames = len(call.stack.frames)
     return [
         ModuleCall(module, recall(noted.args), recall(noted.kwargs), frames - noted.inner_frames)

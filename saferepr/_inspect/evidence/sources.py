@@ -27,7 +27,7 @@ _GONE = "it may have been freed or overwritten since"
 
 @dataclass(frozen=True)
 class Access:
-    """`read` is None if there are no values, and may still raise UnreadableError."""
+    """The way to a tensor's values. `read` is None without any, and may raise UnreadableError."""
 
     source: Source
     read: Read | None = None
@@ -77,15 +77,23 @@ def fallback(view: View, failed: Access, error: UnreadableError) -> Access:
 
 
 def access_to(tensor: torch.Tensor, view: View) -> Access:
-    """Reads nothing yet."""
+    """The way to a dense tensor's values. It reads nothing yet."""
     if hasattr(tensor.untyped_storage(), _NOTED):
         return access_to_noted(view)
     device = devices.device_for(view.device)
-    if device and device.health(_BUSY_SECONDS) is Health.DEAD and (evidence := gather()):
-        # A later tensor may lie where the witnessed operand did.
-        is_operand = evidence.witness_of(view) and _predates_culprit(evidence, device, view)
-        source = "rescued" if is_operand else _source_by_age(evidence, device, view)
+    health = device.health(_BUSY_SECONDS) if device else Health.HEALTHY
+    if device and health is Health.DEAD and (evidence := gather()):
+        is_known = evidence.witness_of(view) or (
+            _is_in_step(evidence, device, view)
+            and evidence.has_noted(view)
+            and not evidence.may_be_stale(device, view.address)
+        )
+        # A later tensor may lie where the culprit's call saw another.
+        is_same = is_known and _predates_culprit(evidence, device, view)
+        source = "rescued" if is_same else _source_by_age(evidence, device, view)
         return _frozen(evidence, device, view, source)
+    if health is Health.BUSY and devices.dead():  # Reading it might never end.
+        return Access("lost", reason=f"{view.device} is busy, and may be waiting for the dead GPU")
     read = functools.partial(_read_live, tensor)
     if tensor.is_cpu and devices.dead() and view.span and tensor.is_pinned():
         return Access("unsure", read, "pinned, so a copy into it may not have run")
@@ -93,16 +101,14 @@ def access_to(tensor: torch.Tensor, view: View) -> Access:
 
 
 def access_to_noted(view: View) -> Access:
-    """For a view that the culprit's call noted, and which therefore existed at its launch."""
+    """The way to a view that the culprit's call noted, and so existed at its launch."""
     device, evidence = devices.device_for(view.device), gather()
     culprit = evidence.culprits_marks if evidence else None
     if not (device and evidence and culprit and device in evidence.devices and not view.is_sparse):
         return Access("lost", reason=_GONE)
     if view.span and not view.address:
         return Access("lost", reason="it has no memory of its own")
-    stream = device.stream_of(view.address)
-    is_in_step = device is culprit.call.device and stream in (culprit.stream, None)
-    if is_in_step or evidence.witness_of(view):
+    if _is_in_step(evidence, device, view) or evidence.witness_of(view):
         return _frozen(evidence, device, view, "rescued")
     # Another stream may not have computed it yet, or may have gone on to reuse its memory.
     if device is not culprit.call.device:
@@ -122,6 +128,13 @@ def noted_tensor(view: View) -> torch.Tensor | None:
     # With `data`, setting its memory does not count as a write.
     tensor = tensor.set_(memory, 0, view.shape, view.strides or ()).data
     return tensor.conj() if view.is_conj else tensor
+
+
+def _is_in_step(evidence: Evidence, device: Device, view: View) -> bool:
+    """Whether the memory belongs to the culprit's own stream."""
+    if (culprit := evidence.culprits_marks) is None or device is not culprit.call.device:
+        return False
+    return device.stream_of(view.address) in (culprit.stream, None)
 
 
 def _allocated_before(device: Device, view: View, moment: int | None) -> bool | None:
@@ -162,7 +175,7 @@ def _read_nothing(address: int, into: memoryview) -> None:
 
 
 def _read_live(tensor: torch.Tensor, address: int, into: memoryview) -> None:
-    """One copy and no kernel, whatever the tensor's strides and dtype."""
+    """Read with one copy and no kernel, whatever the tensor's strides and dtype."""
     start = address - _torch.address_of(tensor) + tensor.storage_offset() * tensor.element_size()
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     raw.set_(tensor.untyped_storage(), start, (len(into),), (1,))

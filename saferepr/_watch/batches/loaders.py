@@ -13,11 +13,12 @@ from torch.utils.data import IterableDataset, dataloader, default_collate
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.private_names import RECORDS
 from saferepr._base.state import session
 from saferepr._base.views import plain_torch
 from saferepr._base.walking import class_attribute, is_a
 from saferepr._watch.batches.batches import Batch, Batches
-from saferepr._watch.batches.collating import RECORDS, Collated, noting
+from saferepr._watch.batches.collating import Collated, noting
 from saferepr._watch.batches.datasets import Identity, Key, keeps_order, keys_in, under_subsets
 from saferepr._watch.batches.fingerprints import tensors_of_batch
 from saferepr._watch.batches.like_importlib_bootstrap import followed_by
@@ -74,7 +75,7 @@ def _intercept(cls: type, name: str, replacement_of: Callable[[Any, Any], object
     """Let reads of an attribute pass through `replacement_of`. What is stored stays as it is."""
 
     def replaced(holder: object, stored: object) -> object:
-        with contained(RECORDS):
+        with contained(RECORDS.title):
             return stored if stored is default_collate else replacement_of(holder, stored)
         return stored
 
@@ -109,7 +110,7 @@ def _collate_in_workers(iterator: Any, collate: object) -> object:
 
 
 def _note_index(index: object, iterator: Any) -> object:
-    with contained(RECORDS):
+    with contained(RECORDS.title):
         if _is_watched(iterator):
             drawing, task = session.part(_Drawings).of(iterator), getattr(iterator, "_send_idx", -1)
             if task == 0:  # Persistent workers begin a new pass.
@@ -121,7 +122,7 @@ def _note_index(index: object, iterator: Any) -> object:
 
 def _note_batch(result: object, iterator: Any, *from_worker: Any) -> object:
     batch, packed_fields = result if type(result) is Collated else (result, b"")
-    with contained(RECORDS):
+    with contained(RECORDS.title):
         if _is_watched(iterator):
             drawing = session.part(_Drawings).of(iterator)
             packed_fields, drawing.packed_fields = packed_fields or drawing.packed_fields, b""

@@ -19,22 +19,26 @@ from typing import Any
 import torch
 
 from saferepr._base import _torch
+from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.private_names import RESCUE
 from saferepr._base.state import session
+from saferepr._base.threads import is_the_programs
 
 _patches = Patches()
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Neither ever goes down, so they put events in order without a clock."""
+    """The allocator's counts. The first two never go down, and so order events with no clock."""
 
     allocations: int
     segment_changes: int
+    live_blocks: int
 
 
 class EarlierCounts(ctypes.Structure):
-    """Those from before the statistics were last reset, where the native recorder can read them."""
+    """The counts from before the statistics were last reset, for the native recorder to read."""
 
     _fields_ = (("allocations", ctypes.c_int64), ("segment_changes", ctypes.c_int64))
 
@@ -48,14 +52,20 @@ class Allocator:
 
     @functools.cached_property
     def is_torchs_own(self) -> bool:
-        """No other has segments or a history. Ask only once CUDA has started."""
+        """Whether the allocator has segments and a history. Ask only once CUDA has started."""
         return torch.cuda.get_allocator_backend() == "native"
+
+    @functools.cached_property
+    def _missing_name(self) -> str | None:
+        return RESCUE.missing()
 
     @property
     def obstacle(self) -> str | None:
         """Why this thread cannot ask now."""
         if not self.is_torchs_own:
             return "its memory is not from torch's caching allocator"
+        if self._missing_name:
+            return f"this release of torch lacks {self._missing_name}"
         may_call_python = self._has_custom_pool or "torch.cuda._sanitizer" in sys.modules
         if may_call_python and not _is_the_only_thread():
             return "a custom memory pool makes it unsafe to ask torch's allocator among threads"
@@ -82,10 +92,11 @@ class Allocator:
         return Counts(
             earlier.allocations + stats["allocation"]["all"]["allocated"],
             earlier.segment_changes + stats["num_device_alloc"] + stats["num_device_free"],
+            stats["allocation"]["all"]["current"],
         )
 
     def carry_counts_over_reset(self, index: int) -> None:
-        """The reset itself takes the lock with the GIL held, so this adds no danger."""
+        """Keep the counts. The reset itself takes the lock under the GIL, so this is safe."""
         if self.is_torchs_own:
             counts, earlier = self._read_counts(index), self.before_reset[index]
             earlier.allocations, earlier.segment_changes = (
@@ -95,8 +106,8 @@ class Allocator:
 
 
 def _is_the_only_thread() -> bool:
-    """Among the program's own. Those of saferepr and of debuggers never enter the allocator."""
-    threads = [t for t in threading.enumerate() if not getattr(t, "is_pydev_daemon_thread", False)]
+    """Whether the program has no other. saferepr's and debuggers' never enter the allocator."""
+    threads = [*filter(is_the_programs, threading.enumerate())]
     if _torch.backward_task() >= 0:  # The thread that called backward is waiting for this one.
         return len(threads) == 1
     return [thread.ident for thread in threads] == [threading.get_ident()]
@@ -130,8 +141,9 @@ def _noticing_custom_allocators(initialise: Callable[..., None]) -> Callable[...
 def _carrying_counts(reset: Callable[[int], None]) -> Callable[[int], None]:
     @functools.wraps(reset)
     def carry_and_reset(index: int) -> None:
-        if torch.cuda.is_initialized() and 0 <= index < torch.cuda.device_count():
-            session.part(Allocator).carry_counts_over_reset(index)
+        with contained(RESCUE.title):
+            if torch.cuda.is_initialized() and index in range(torch.cuda.device_count()):
+                session.part(Allocator).carry_counts_over_reset(index)
         reset(index)
 
     return carry_and_reset

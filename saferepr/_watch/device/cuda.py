@@ -13,11 +13,12 @@ from saferepr._base.state import session
 from saferepr._watch.device import driver
 from saferepr._watch.device.allocator import Allocator
 from saferepr._watch.device.exports import Exports
-from saferepr._watch.device.history import Ages
+from saferepr._watch.device.history import AgesByDevice, Recording
 from saferepr._watch.device.interface import Health, Span
 from saferepr._watch.device.lanes import DEFAULT_STREAM, IDLE, LaneKey, Lanes
 from saferepr._watch.device.marks import CudaLane
 from saferepr._watch.device.rescue import Rescue
+from saferepr._watch.device.sharing import Sharing
 
 
 class CudaDevice:
@@ -26,7 +27,8 @@ class CudaDevice:
         self.error: str | None = None
         self.watched = self.has_asserted = False
         self._index, self._allocator = index, session.part(Allocator)
-        self._exports, self._lanes, self._ages = Exports(index), Lanes(index), Ages(index)
+        self._exports, self._lanes = Exports(index), Lanes(index)
+        self._ages, self._sharing = session.part(AgesByDevice)[index], session.part(Sharing)
         self._rescue = Rescue(index, self._exports)
         self._moments_by_idle_mark: dict[int, int] = {}
         self._moment_at_last_tick: int | None = None
@@ -42,7 +44,7 @@ class CudaDevice:
         if self.is_capturing() or driver.is_capturing(self._index, DEFAULT_STREAM):
             return Health.BUSY
         if self.watched:
-            self.prepare_rescue()  # This is the last chance, if the query is what meets the error.
+            self._export()  # This is the last chance, if the query is what meets the error.
         deadline, pause, query = time.monotonic() + wait, 1e-5, driver.cuda().cuStreamQuery
         while (status := driver.call(self._index, query, None)) == driver.NOT_READY:
             if time.monotonic() >= deadline:
@@ -71,9 +73,14 @@ class CudaDevice:
         return self._lanes.add(key, threads_in_calls)
 
     def prepare_rescue(self) -> int | None:
+        return self._export(is_in_call=True)
+
+    def _export(self, is_in_call: bool = False) -> int | None:
         if (counts := self._allocator.counts(self._index)) is None:
             return None
         self._exports.refresh(counts.segment_changes)
+        if is_in_call:  # From another thread, this would lose the allocations made meanwhile.
+            session.part(Recording).make_room(counts.live_blocks)
         # A context without tensors is one that a rank has made on another's GPU in passing.
         if session.settings.checkpoint and counts.allocations:
             self._rescue.start_early()
@@ -85,7 +92,8 @@ class CudaDevice:
             self.health()
             return
         was_idle, self._default_stream_is_idle = self._default_stream_is_idle, True
-        earlier, self._moment_at_last_tick = self._moment_at_last_tick, self.prepare_rescue()
+        earlier, self._moment_at_last_tick = self._moment_at_last_tick, self._export()
+        self._sharing.note_tick(self._index, self._moment_at_last_tick)
         if was_idle and earlier not in self._moments_by_idle_mark.values():
             # This vouches only for the last tick: a newer block's kernel may not be queued yet.
             self._mark_default_stream(earlier)
@@ -105,6 +113,9 @@ class CudaDevice:
             return None
         marks = self._moments_by_idle_mark.items()
         return max((at for mark, at in marks if mark <= lane.reached()), default=None)
+
+    def vouched_for(self, moment: int) -> int:
+        return self._sharing.vouched_for(self._index, moment)
 
     def stream_of(self, address: int) -> int | None:
         segment = self._rescue.segment_of(address)

@@ -9,8 +9,10 @@ from collections.abc import Callable
 import torch
 
 from saferepr._base.contain import contained
+from saferepr._base.hooking.starting import start_feature
+from saferepr._base.private_names import AGES
 from saferepr._base.state import session
-from saferepr._watch.device import allocator, driver
+from saferepr._watch.device import allocator, driver, sharing
 from saferepr._watch.device.cuda import CudaDevice
 from saferepr._watch.device.driverless import DriverlessDevice
 from saferepr._watch.device.history import Recording
@@ -42,7 +44,7 @@ def _discover(starting: bool = False) -> dict[torch.device, Device]:
 
 
 def device_for(name: torch.device) -> Device | None:
-    """None for a device that cannot die, such as the CPU."""
+    """The device of that name, or None for one that cannot die, such as the CPU."""
     device = session.part(Devices).known.get(name)
     if device is None and name.type == "cuda":
         device = _discover().get(name)
@@ -66,7 +68,7 @@ def dead(wait: float = 0.0) -> list[Device]:
 
 
 def any_known_dead() -> bool:
-    """Asks no device."""
+    """Whether a device has been found dead. It asks none."""
     return any(device.error is not None for device in list(session.part(Devices).known.values()))
 
 
@@ -94,14 +96,13 @@ class _Tick(threading.Thread):
 
 
 def start_watching(after_each_tick: Callable[[], None] = lambda: None) -> None:
-    """Call it as CUDA starts, when torch does not yet say that it has, or later."""
+    """Start the background work: as CUDA starts, before torch says that it has, or later."""
     devices = session.part(Devices)
     if devices.tick is None or not devices.tick.is_alive():
         devices.watched_from_the_start = not torch.cuda.is_initialized()
         _discover(starting=True)
         _set_watched(True)
-        with contained("dating tensors"):
-            session.part(Recording).start()
+        start_feature(AGES, session.part(Recording).start, sharing.start_following)
         devices.tick = _Tick(after_each_tick)
         devices.tick.start()
 
@@ -112,6 +113,7 @@ def stop_watching() -> None:
     if not any_known_dead():
         session.part(Recording).stop()
         allocator.stop_following()
+        sharing.stop_following()
 
 
 @atexit.register

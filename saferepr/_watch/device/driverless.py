@@ -49,6 +49,9 @@ class DriverlessDevice:
     def passed_unwatched(self, stream: int) -> None:
         return None
 
+    def vouched_for(self, moment: int) -> int:
+        return moment
+
     def stream_of(self, address: int) -> None:
         return None
 

@@ -16,12 +16,15 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.private_names import AGES
 from saferepr._base.state import session
 from saferepr._watch.device.allocator import Allocator
 from saferepr._watch.device.interface import Span
 
 # The host runs about a thousand launches past a fault, and a block takes up to three entries.
-_ENTRIES = 20_000
+_FEWEST_ENTRIES = 20_000
+# One launch of an optimizer has a block for each of many parameters, so large models need more.
+_ENTRIES_PER_BLOCK, _MOST_ENTRIES = 16, 2_000_000
 _MOST_READINGS = 5
 
 _patches = Patches()
@@ -31,11 +34,12 @@ class Recording:
     """Whose history the allocator is recording. A user's own use of it always wins."""
 
     def __init__(self) -> None:
-        self.may_have_gaps = False
+        self.may_have_gaps = self.has_begun = False
+        self._entries = _FEWEST_ENTRIES
         self._is_ours = self._is_wanted = self._is_switching = False
 
     def start(self) -> None:
-        self._is_wanted = True
+        self._is_wanted = self.has_begun = True
         if session.part(Allocator).obstacle:
             return
         for name in _torch.HISTORY_SWITCHES:
@@ -50,11 +54,20 @@ class Recording:
         if not self._is_ours:
             _patches.undo()
 
+    def make_room(self, live_blocks: int) -> None:
+        """Enlarge the history to suit the model. Torch can do that only by starting it anew."""
+        wanted = min(_ENTRIES_PER_BLOCK * live_blocks, _MOST_ENTRIES)
+        if self._is_ours and wanted > self._entries:
+            self._entries = min(2 * wanted, _MOST_ENTRIES)
+            for ages in list(session.part(AgesByDevice).values()):
+                ages.update()
+            self._switch(on=True)
+
     def _switch(self, *, on: bool) -> None:
         try:
             self._is_switching, self._is_ours, self.may_have_gaps = True, on, False
             if on:
-                _torch.start_history(_ENTRIES)
+                _torch.start_history(self._entries)
             else:
                 _torch.stop_history()
         finally:
@@ -64,7 +77,7 @@ class Recording:
         """Let the user turn it on or off as if saferepr had never done so."""
         if self._is_switching or not (self._is_wanted or self._is_ours):
             return switch()
-        with contained("dating tensors"):
+        with contained(AGES.title):
             if self._is_ours:
                 self._switch(on=False)
             # A history that is resized while it runs does not keep its entries in one piece.
@@ -72,7 +85,7 @@ class Recording:
         try:
             return switch()
         finally:
-            with contained("dating tensors"):
+            with contained(AGES.title):
                 if self._is_wanted:
                     self.start()
 
@@ -87,7 +100,7 @@ def _yielding_to_the_user(switch: Callable[..., object]) -> Callable[..., object
 
 
 class Ages:
-    """The latest allocations of a dead device."""
+    """The latest allocations of a device. They are read once it is dead."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -120,7 +133,9 @@ class Ages:
                 return False
             if not (new := counts.allocations - self._total):
                 return True
-            recorded = [] if session.part(Recording).may_have_gaps else self._read_history()
+            recording = session.part(Recording)
+            is_usable = recording.has_begun and not recording.may_have_gaps
+            recorded = self._read_history() if is_usable else []
             if allocator.counts(self._index) == counts:  # No other thread has come between.
                 latest = self._latest + recorded[-new:] if new <= len(recorded) else recorded
                 self._total, self._latest, self._bounds_since = counts.allocations, latest, {}
@@ -130,6 +145,13 @@ class Ages:
     def _read_history(self) -> list[Span]:
         entries = session.part(Allocator).history(self._index)
         return [Span(e["addr"], e["size"]) for e in entries if e["action"] == "alloc"]
+
+
+class AgesByDevice(dict[int, Ages]):
+    """The ages on each device that has had a context, by its index."""
+
+    def __missing__(self, index: int) -> Ages:
+        return self.setdefault(index, Ages(index))
 
 
 def _bounds_of(spans: list[Span]) -> list[int]:

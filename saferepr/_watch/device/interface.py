@@ -53,7 +53,7 @@ class Lane(Protocol):
 
 
 class Device(Protocol):
-    """A moment in its life is given as the number of allocations that had been made by then."""
+    """A GPU. A moment in its life is the number of allocations that had been made by then."""
 
     name: torch.device
     error: str | None  # It tells what the device died of.
@@ -64,7 +64,7 @@ class Device(Protocol):
         """Why marks do not work here."""
 
     def health(self, wait: float = 0.0) -> Health:
-        """Launches nothing. Polls a busy device for up to `wait` seconds."""
+        """The device's health, with no launch. A busy one is polled for up to `wait` seconds."""
 
     def is_capturing(self) -> bool:
         """Whether a graph capture forbids this thread to read or wait."""
@@ -77,6 +77,9 @@ class Device(Protocol):
 
     def passed_unwatched(self, stream: int) -> int | None:
         """A moment that `stream` is known to have passed, apart from any watched call."""
+
+    def vouched_for(self, moment: int) -> int:
+        """The moment before which every block had been filled, for a mark queued at `moment`."""
 
     def stream_of(self, address: int) -> int | None:
         """The stream that the memory at `address` was allocated on."""

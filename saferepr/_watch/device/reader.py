@@ -29,7 +29,7 @@ _CLOSE_ON_EXEC = 1
 
 
 class ReaderGoneError(UnreadableError):
-    """The process ended. Another may do better."""
+    """The reader's process ended. Another may do better."""
 
 
 class ReaderFailedError(UnreadableError):
@@ -45,7 +45,7 @@ class GpuFullError(ReaderFailedError):
 
 
 class _OpenReaders(set["Reader"]):
-    """Those that this process has started and not yet closed."""
+    """The readers that this process has started and not yet closed."""
 
 
 @atexit.register  # It is registered now, so that it runs after any exit hook that needs a reader.
@@ -64,7 +64,10 @@ def _ask_for_huge_pages(memory: memoryview) -> None:
 
 
 def _file_in_memory() -> int:
-    """Conda's builds of Python have no `os.memfd_create`."""
+    """The descriptor of a file with no disk behind it, where a write to its mapping could fail.
+
+    That rules out `tempfile`, and Conda's builds of Python have no `os.memfd_create`.
+    """
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"saferepr", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -82,7 +85,7 @@ class Reader:
         session.part(_OpenReaders).add(self)
 
     def start(self, gpu: UUID, prefix: str) -> None:
-        """It sees only the GPU, or the MIG slice, that is called `prefix`-`gpu`."""
+        """Start the process, which sees only the GPU or MIG slice called `prefix`-`gpu`."""
         try:
             self._spawn(gpu, prefix)
             self._channel.settimeout(_START_SECONDS)
@@ -122,7 +125,7 @@ class Reader:
             program.write(f"\nserve{arguments!r}\n".encode())
 
     def open_chunk(self, key: str, handle: int | bytes, size: int) -> None:
-        """`handle` is a file descriptor, or a fabric's handle."""
+        """Have the reader map a chunk. `handle` is a file descriptor, or a fabric's handle."""
         request = Request(key=key, offset=0, size=size, window=None, fabric=None)
         if isinstance(handle, bytes):
             self._send({**request, "fabric": handle.hex()})

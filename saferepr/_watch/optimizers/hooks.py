@@ -11,23 +11,21 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils.hooks import RemovableHandle
 
 from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.private_names import STEPS, private
 from saferepr._base.state import session
+from saferepr._base.views import device_of
+from saferepr._base.walking import attributes_of, is_a, items_of, pairs_of
 from saferepr._watch.device.devices import Devices
 from saferepr._watch.optimizers.journal import (
     Journal,
     Journals,
     Milestone,
-    Number,
     OptimizerStep,
     SchedulerChange,
     Settings,
@@ -36,7 +34,7 @@ from saferepr._watch.optimizers.journal import (
 from saferepr._watch.recorder.notes import Noter
 from saferepr._watch.recorder.stack import StackNoter
 
-STEPS = "following the optimizer's steps"
+_LISTS_OF_PARAMETERS = ("params", "param_names")
 
 _patches = Patches()
 _handles: list[RemovableHandle] = []
@@ -48,12 +46,13 @@ class _Stacks(StackNoter):
 
 
 def start() -> None:
-    """The hooks are never removed, since a step on another thread may be iterating over them."""
+    """Start for good, since a step on another thread may be iterating over the hooks."""
     if not _handles:
         for hook in (_before_step, _after_step, _set_attribute):
             _torch.hide_from_dynamo(hook)
-        _handles.append(register_optimizer_step_pre_hook(_before_step))
-        _handles.append(register_optimizer_step_post_hook(_after_step))
+        for when, hook in (("pre", _before_step), ("post", _after_step)):
+            register = private(f"torch.optim.optimizer:register_optimizer_step_{when}_hook")
+            _handles.append(register(hook))
     if session.settings.checkpoint:
         # Schedulers have no hooks, and many replace `step`. All of them set their attributes.
         _patches.set(LRScheduler, "__setattr__", _set_attribute)
@@ -71,14 +70,19 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 
 def _set_attribute(scheduler: LRScheduler, name: str, value: object) -> None:
-    if not torch.compiler.is_compiling() and "last_epoch" in vars(scheduler):
-        untraced(_noting, _note_scheduler, vars(scheduler).get("optimizer"), scheduler)
+    if not torch.compiler.is_compiling():
+        untraced(_before_scheduler_changes, scheduler)
     super(LRScheduler, scheduler).__setattr__(name, value)
 
 
-def _noting(note: Callable[..., None], optimizer: object, *details: object) -> None:
-    with contained(STEPS), _torch.NoTorchFunction():
-        if not (session.settings.watches and isinstance(optimizer, Optimizer)):
+def _before_scheduler_changes(scheduler: LRScheduler) -> None:
+    if "last_epoch" in (attributes := attributes_of(scheduler)):
+        _noting(_note_scheduler, attributes.get("optimizer"), scheduler)
+
+
+def _noting(note: Callable[..., None], optimizer: Any, *details: object) -> None:
+    with contained(STEPS.title), _torch.NoTorchFunction():
+        if not (session.settings.watches and is_a(optimizer, Optimizer)):
             return
         optimizer = unwrapped(optimizer)
         if milestone := _milestone_for(optimizer):
@@ -87,44 +91,45 @@ def _noting(note: Callable[..., None], optimizer: object, *details: object) -> N
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """Accelerate's and Lightning's optimizers only pass calls on to the real one."""
-    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-    is_proxy = inner and inner[0].param_groups is optimizer.param_groups
-    return unwrapped(inner[0]) if is_proxy else optimizer
+    """The real optimizer, to which Accelerate's and Lightning's only pass calls on."""
+    own = attributes_of(optimizer)
+    inner = next((value for value in own.values() if is_a(value, Optimizer)), None)
+    if inner is None or inner is optimizer:
+        return optimizer
+    groups = attributes_of(inner).get("param_groups")
+    return unwrapped(inner) if own.get("param_groups", groups) is groups else optimizer
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = items_of(attributes_of(optimizer).get("param_groups")) or []
+    return [group for group in groups if is_a(group, dict)]
 
 
 def _milestone_for(optimizer: Optimizer) -> Milestone | None:
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    name = next((each.device for each in parameters if not each.is_cpu), None)
-    device = session.part(Devices).known.get(name) if name else None
-    return Milestone.queued_on(device) if device else None
+    listed = (items_of(dict.get(group, "params")) or () for group in _groups_of(optimizer))
+    names = {device_of(each) for parameters in listed for each in parameters}
+    known = session.part(Devices).known
+    return Milestone.queued_on(known[name] for name in names if name in known)
 
 
-def _groups_of(optimizer: Optimizer) -> list[Settings]:
+def _settings_of(optimizer: Optimizer) -> list[Settings]:
     return [
-        {key: frozen(value) for key, value in group.items() if key not in ("params", "param_names")}
-        for group in optimizer.param_groups
+        frozen({key: value for key, value in dict.items(group) if key not in _LISTS_OF_PARAMETERS})
+        for group in _groups_of(optimizer)
     ]
-
-
-def _numbers_in(state: Settings) -> Settings:
-    kept = ((key, frozen(value)) for key, value in state.items())
-    return {key: value for key, value in kept if isinstance(value, (int, float, Number))}
 
 
 def _note_step(
     journal: Journal, began: Milestone, optimizer: Optimizer, has_closure: bool, caller: FrameType
 ) -> None:
-    states = optimizer.state.items()
-    numbers = {
-        id(key): _numbers_in(state) for key, state in states if type(state) is dict and state
-    }
+    states = pairs_of(attributes_of(optimizer).get("state")) or []
+    numbers = {id(key): frozen(state) for key, state in states if type(state) is dict and state}
     stack = session.part(_Stacks).note(caller, False) if session.settings.checkpoint else None
-    journal.add(OptimizerStep(began, _groups_of(optimizer), numbers, has_closure, stack))
+    journal.add(OptimizerStep(began, _settings_of(optimizer), numbers, has_closure, stack))
 
 
 def _note_end(journal: Journal, ended: Milestone, optimizer: Optimizer) -> None:
-    """A subclass's step may hold its parent's, so the latest that is open is the one that ends."""
+    """End the latest step that is open, since a subclass's step may hold its parent's."""
     for change in reversed(journal.changes):
         if isinstance(change, OptimizerStep) and change.ended is None:
             change.ended = ended
@@ -134,5 +139,6 @@ def _note_end(journal: Journal, ended: Milestone, optimizer: Optimizer) -> None:
 def _note_scheduler(
     journal: Journal, began: Milestone, optimizer: Optimizer, scheduler: LRScheduler
 ) -> None:
-    attributes = {n: frozen(value) for n, value in vars(scheduler).items() if n != "optimizer"}
-    journal.add(SchedulerChange(began, _groups_of(optimizer), weakref.ref(scheduler), attributes))
+    settings = _settings_of(optimizer)
+    attributes = frozen(attributes_of(scheduler), longest=len(settings))
+    journal.add(SchedulerChange(began, settings, weakref.ref(scheduler), attributes))

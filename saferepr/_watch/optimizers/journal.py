@@ -2,64 +2,105 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from saferepr._base.views import View
+from saferepr._base.walking import pairs_of
 from saferepr._watch.device.interface import Device, Lane
+from saferepr._watch.recorder.notes import is_plain_type
 from saferepr._watch.recorder.stack import NotedStack
 
 # Each change takes places in the device's queue, so more pile up only if marks never land.
 _MOST_WAITING = 1024
+_MOST_SETTINGS, _DEEPEST, _FEW = 128, 2, 32
 
 Settings = dict[str, Any]
 
 
 class Milestone(NamedTuple):
-    """A place in the work of a stream."""
+    """A place in the work of a stream on each of some devices: its lane, and its mark."""
 
-    device: Device
-    lane: Lane
-    mark: int
+    marks: dict[Device, tuple[Lane, int]]
 
     @classmethod
-    def queued_on(cls, device: Device) -> Milestone | None:
-        if (lane := device.lane({threading.get_ident()})) is None:
-            return None
-        try:
-            is_marked = lane.enter(()) is not None
-        finally:
-            lane.leave()
-        return cls(device, lane, lane.issued) if is_marked else None
+    def queued_on(cls, devices: Iterable[Device]) -> Milestone | None:
+        marks = {}
+        for device in devices:
+            if (lane := device.lane({threading.get_ident()})) is None:
+                return None
+            try:
+                if lane.enter(()) is None:
+                    return None
+            finally:
+                lane.leave()
+            marks[device] = lane, lane.issued
+        return cls(marks) if marks else None
 
     @property
     def is_passed(self) -> bool:
-        return self.lane.reached() >= self.mark
+        """Whether every device has passed it. They need not all stop at the same point."""
+        return all(lane.reached() >= mark for lane, mark in self.marks.values())
+
+    @property
+    def is_passed_by_any(self) -> bool:
+        return any(lane.reached() >= mark for lane, mark in self.marks.values())
+
+    @property
+    def streams(self) -> set[int]:
+        return {lane.stream for lane, _ in self.marks.values()}
 
 
 class Number(NamedTuple):
     """A tensor of one element on the CPU, such as Adam's `step`, which changes in place."""
 
-    value: float
+    raw: bytes  # Reading these takes no call that a profiler or a mode of the user's would see.
     dtype: torch.dtype
-    shape: torch.Size
+    shape: tuple[int, ...]
 
 
-def frozen(value: object) -> object:
-    if isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1:
-        return Number(value.item(), value.dtype, value.shape)
-    return value[:] if type(value) is list else value
+_NOT_DATA = object()
 
 
-def thawed(value: object) -> object:
+def frozen(settings: object, longest: int = 0) -> Settings:
+    """A copy of the plain data in a dict. What is left out could keep the user's objects alive.
+
+    A list may have `longest` items, or a few.
+    """
+    pairs = pairs_of(settings, _MOST_SETTINGS) or []
+    copies = (
+        (key, _frozen(value, max(longest, _FEW), _DEEPEST))
+        for key, value in pairs
+        if type(key) is str
+    )
+    return {key: value for key, value in copies if value is not _NOT_DATA}
+
+
+def _frozen(value: Any, longest: int, depth: int) -> object:
+    if (cls := type(value)) is float or cls is bool or cls is int or cls is str:
+        return value
+    if cls is torch.Tensor and value.is_cpu and value.numel() == 1:
+        if not (view := View.of(value)):
+            return _NOT_DATA
+        return Number(ctypes.string_at(view.address, view.itemsize), view.dtype, view.shape)
+    if (cls is list or cls is tuple) and depth and len(value) <= longest:
+        items = [_frozen(item, _FEW, depth - 1) for item in value]
+        return _NOT_DATA if any(item is _NOT_DATA for item in items) else cls(items)
+    return value if is_plain_type(cls) else _NOT_DATA
+
+
+def thawed(value: Any) -> Any:
     if isinstance(value, Number):
-        return torch.full(value.shape, value.value, dtype=value.dtype, device="cpu")
-    return value
+        return torch.frombuffer(bytearray(value.raw), dtype=value.dtype).view(value.shape).clone()
+    return type(value)(map(thawed, value)) if type(value) in (list, tuple) else value
 
 
 @dataclass(eq=False)
@@ -70,7 +111,7 @@ class HostChange:
 
 @dataclass(eq=False)
 class OptimizerStep(HostChange):
-    """The optimizer's own. It ends where the next change begins, if it raised an error."""
+    """A step of the optimizer. It ends where the next change begins, if it raised an error."""
 
     numbers: dict[int, Settings]  # These are of each parameter's state, by the parameter's id.
     has_closure: bool
@@ -115,5 +156,5 @@ def _has_run(change: HostChange, following: HostChange | None) -> bool:
     return end is not None and end.is_passed
 
 
-class Journals(weakref.WeakKeyDictionary[Optimizer, Journal]):
-    """They keep no optimizer alive, and no memory of a device."""
+class Journals(WeakIdKeyDictionary):
+    """The journal of each optimizer that is alive. It goes by id, and so calls no `__hash__`."""

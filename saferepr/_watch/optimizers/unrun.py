@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from saferepr._base.state import session
+from saferepr._watch.device import devices
 from saferepr._watch.optimizers.hooks import unwrapped
 from saferepr._watch.optimizers.journal import (
     HostChange,
@@ -22,7 +23,7 @@ from saferepr._watch.optimizers.journal import (
     thawed,
 )
 
-_NO_STEPS = Number(0, torch.float32, torch.Size())
+_NO_STEPS = Number(bytes(4), torch.float32, ())
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Unrun:
         return [change for change in self.changes if isinstance(change, OptimizerStep)]
 
     def state_of(self, parameter: torch.Tensor) -> Settings | None:
-        """None if only a step that never ran gave it any. One on the CPU ran every step."""
+        """A parameter's state at the fault, or None if only a step that never ran gave it any."""
         state: Settings = self.optimizer.state.get(parameter, {})
+        # A parameter on the CPU has had every step.
         if parameter.is_cpu or type(state) is not dict or not (steps := self.steps):
             return state
         if (numbers := steps[0].numbers.get(id(parameter))) is None:
@@ -80,14 +82,14 @@ def true_counts() -> dict[int, float]:
     counts: dict[int, float] = {}
     for optimizer in list(session.part(Journals)):
         steps = Unrun.of(optimizer).steps
-        if not steps or steps[0].began.device.error is None:
+        if not steps or not devices.any_known_dead():
             continue
         for parameter, state in optimizer.state.items():
             if type(state) is dict and not parameter.is_cpu:
                 # A state that did not exist then has counted no step.
                 numbers = steps[0].numbers.get(id(parameter), {"step": _NO_STEPS})
                 counts |= {
-                    id(state[key]): number.value
+                    id(state[key]): thawed(number).item()
                     for key, number in numbers.items()
                     if isinstance(number, Number) and key in state
                 }

@@ -32,7 +32,7 @@ def recorder() -> Recorder:
 
 
 def choose() -> str | None:
-    """It decides once, and gives the reason if the native recorder is not in use."""
+    """Choose the recorder, once, and give the reason if it is not the native one."""
     choice = session.part(_Choice)
     if not choice.is_made:
         choice.is_made = True
@@ -58,7 +58,7 @@ def _try_native(choice: _Choice) -> str | None:
 
 
 def build_native(in_background: bool) -> None:
-    """`choose` tells what came of it."""
+    """Build the native recorder, unless that is done. `choose` tells what came of it."""
     choice = session.part(_Choice)
     if _wanted() != "python" and not choice.has_asked_for_build:
         choice.has_asked_for_build = True

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from saferepr._base import _torch
+from saferepr._base.views import View
 from saferepr._watch.device.interface import Device
 from saferepr._watch.operators.table import Operator
 from saferepr._watch.recorder.kernel import Kernel, KernelKind
@@ -77,12 +78,12 @@ class KernelCall(Noted):
 
 
 class CallNoter:
-    """Use it with torch functions disabled."""
+    """Makes the notes of a call. Use it with torch functions disabled."""
 
     def __init__(self, holding: bool = False) -> None:
         """Unless it is `holding`, a note keeps no device tensor, frame or module alive."""
         self._holding, self._noter = holding, Holder() if holding else Noter()
-        self._stacks = StackNoter(self._noter, keeps_any_globals=holding)
+        self._stacks = StackNoter(self._noter, holds_globals=holding)
 
     def note(self, launch: Launch) -> Call:
         backward = _torch.backward_task() >= 0
@@ -112,7 +113,7 @@ class CallNoter:
 
 
 def _copies_of_cpu_operands(launch: Launch) -> dict[int, Held]:
-    """The CPU's memory does not freeze at a fault. A large operand is kept only if it is bad."""
+    """Copies by id, since the CPU's memory does not freeze. A large one is made only if bad."""
     on_cpu = [t for t in launch.checked_operands() if t.is_cpu and t.layout == torch.strided]
     kept = [tensor for tensor in on_cpu if tensor.nbytes <= _LARGEST_COPY]
     if len(kept) < len(on_cpu):
@@ -136,7 +137,9 @@ def _autocast_dtype(launch: Launch) -> torch.dtype | None:
         return dtype
     # Autocast turns itself off inside its own operators. Their caller's tensors tell if it was on.
     if launch.operator.has_autocast and (caller := launch.caller):
-        for value in VariableReader.of_function(caller.f_code).read(caller):
-            if issubclass(type(value), torch.Tensor) and getattr(value, "dtype", None) == dtype:
+        values: list[Any] = VariableReader.of_function(caller.f_code).read(caller)
+        for value in values:
+            view = View.of_noted(value) if issubclass(type(value), torch.Tensor) else None
+            if view and view.dtype == dtype:
                 return dtype
     return None

@@ -1,4 +1,8 @@
-"""Watches the operators of `torch.library`, from the moment that Python first looks one up."""
+"""Watches Python's calls of the operators of `torch.library`.
+
+Nothing is registered with the dispatcher, so the arguments and results are never converted, and
+calls from C++ are left alone. A program that looks up no custom operator gets no wrapper.
+"""
 
 from __future__ import annotations
 
@@ -11,74 +15,104 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.private_names import CUSTOM_OPERATORS
 from saferepr._base.state import session
+from saferepr._base.views import View
+from saferepr._base.walking import items_of
 from saferepr._watch.device.devices import Devices
-from saferepr._watch.recorder.interface import WATCHING
 from saferepr._watch.recorder.kernel import Kernel, KernelKind
-from saferepr._watch.recorder.kernel_calls import KernelLaunch, with_marks
+from saferepr._watch.recorder.kernel_calls import KernelLaunch, marked_as_kernel
 
-_TORCHS_OWN = frozenset(
+TORCHS_OWN = frozenset(
     """
     aten prim prims profiler quantized _quantized mkldnn mkl onednn sparse inductor inductor_prims
     c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor symm_mem fsdp
     quantized_decomposed export onnx debugprims rngprims streams higher_order static_runtime
+    _native
     """.split()  # noqa: SIM905
 )
+
+_MOST_LISTED = 8  # The device is that of a tensor among the arguments, or early in a list of them.
 
 _patches = Patches()
 
 
 def start() -> None:
+    """Start for good, since compiled code holds on to the methods that it has looked up."""
     if not _patches:
-        _patches.wrap(_torch.Packet, "__init__", _watching_it)
+        _patches.wrap(_torch.Packet, "__init__", _noticing_it)
         for packet in _torch.packets_looked_up():
-            _watch(packet)
+            _notice(packet)
 
 
-def _watching_it(initialise: Callable[..., None]) -> Callable[..., None]:
+def _noticing_it(initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialise)
-    def init(packet: _torch.Packet, *args: object, **kwargs: object) -> None:
+    def init(packet: _torch.Packet, /, *args: object, **kwargs: object) -> None:
         initialise(packet, *args, **kwargs)
-        untraced(_watch, packet)
+        untraced(_notice, packet)
 
     _torch.hide_from_dynamo(init)
     return init
 
 
-@functools.cache
-def _library(namespace: str) -> torch.library.Library:
-    """It is never destroyed: unregistering a kernel crashes threads that are running it."""
-    return torch.library.Library(namespace, "IMPL")
+def _notice(packet: _torch.Packet) -> None:
+    with contained(CUSTOM_OPERATORS.title):
+        if _is_custom(packet):
+            for cls in (_torch.Packet, _torch.Overload):
+                _patches.wrap(cls, "__call__", _marking_custom_ones)
 
 
-def _watch(packet: _torch.Packet) -> None:
-    namespace, _, name = _torch.name_of(packet).partition("::")
-    if namespace in _TORCHS_OWN:
-        return
-    with contained(WATCHING):
-        for overload in (getattr(packet, each) for each in packet.overloads()):
-            schema = _torch.schema_of(overload)
-            # One without tensors needs that key to choose its own backend.
-            takes_tensors = any(str(argument.type) == "Tensor" for argument in schema.arguments)
-            if takes_tensors and _torch.lacks_kernel(overload, "BackendSelect"):
-                describe = functools.partial(_describe, f"{namespace}::{name}", schema)
-                kernel = with_marks(describe, _passing_on(overload))
-                _library(namespace).impl(overload, kernel, "BackendSelect", with_keyset=True)
+def _is_custom(operator: _torch.Overload | _torch.Packet) -> bool:
+    return _torch.name_of(operator).partition("::")[0] not in TORCHS_OWN
 
 
-def _passing_on(overload: _torch.Overload) -> Callable[..., object]:
-    redispatch, below = _torch.redispatcher(overload), _torch.keys_below_wrappers()
-    return lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs)
+def _marking_custom_ones(method: Callable[..., object]) -> Callable[..., object]:
+    marked = marked_as_kernel(_describe, method)
+
+    @functools.wraps(method)
+    def call(operator: Any, /, *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        try:
+            return (marked if _is_custom(operator) else method)(operator, *args, **kwargs)
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
+
+    _torch.hide_from_dynamo(call, with_callees=False)
+    return call
 
 
-def _describe(
-    name: str, schema: torch.FunctionSchema, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> KernelLaunch | None:
-    arguments = dict(zip((each.name for each in schema.arguments), args[1:], strict=False)) | kwargs
-    tensors = (value for value in arguments.values() if isinstance(value, torch.Tensor))
-    first = next((tensor for tensor in tensors if tensor.is_cuda), None)
-    if first is None or not (device := session.part(Devices).known.get(first.device)):
+for _hook in (_is_custom, drop_own_frames):
+    _torch.hide_from_dynamo(_hook)
+
+
+def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLaunch | None:
+    operator, *given = args
+    values = [
+        v for each in (*given, *kwargs.values()) for v in items_of(each, _MOST_LISTED) or [each]
+    ]
+    tensors = [value for value in values if issubclass(type(value), torch.Tensor)]
+    # A tensor with its own dispatch, such as a compiler's fake one, launches nothing by itself.
+    views = [View.of_noted(t) for t in tensors if not _torch.has_own_dispatch(type(t))]
+    known = session.part(Devices).known
+    if not (device := next((known[v.device] for v in views if v and v.device in known), None)):
         return None
-    written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
-    return KernelLaunch(Kernel(KernelKind.OPERATOR, name, written), device, arguments)
+    fitting = [s.arguments for s in _torch.schemas_of(operator) if _fits(s, len(given), kwargs)]
+    # Where several overloads may be meant, a place has a name only if they agree on it.
+    names = [{each[n].name for each in fitting} for n in range(len(given))]
+    labels = [min(found) if len(found) == 1 else f"#{n + 1}" for n, found in enumerate(names)]
+    written = tuple(
+        labels[n] if n < len(labels) else argument.name
+        for each in fitting
+        for n, argument in enumerate(each)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+    kernel = Kernel(KernelKind.OPERATOR, _torch.name_of(operator), written)
+    return KernelLaunch(kernel, device, dict(zip(labels, given, strict=True)) | kwargs)
+
+
+def _fits(schema: torch.FunctionSchema, positional: int, kwargs: dict[str, Any]) -> bool:
+    names = [argument.name for argument in schema.arguments]
+    return positional <= len(names) and kwargs.keys() <= {*names[positional:]}

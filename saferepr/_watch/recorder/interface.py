@@ -10,16 +10,13 @@ from saferepr._base.places import Location
 from saferepr._watch.device.interface import Lane, Witness
 from saferepr._watch.recorder.call import Call, KernelCall, Launch
 
-# This is the recorder's name in messages about its own failures.
-WATCHING = "watching operators"
-
 # It returns the error to raise in place of a launch, if there is one.
 Guard = Callable[[Launch], Exception | None]
 
 
 @dataclass(slots=True, eq=False)
 class MarkedCall:
-    """Its moments are counts of the device's allocations, or None where those cannot be had."""
+    """A call with its marks. Its moments are counts of the device's allocations, if known."""
 
     call: Call | KernelCall
     order: int

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from saferepr._base.views import View
+from saferepr._base.walking import items_of
 from saferepr._watch.inductor.lookups import Lookup
 from saferepr._watch.inductor.text import Graph
 
@@ -30,10 +32,19 @@ class CompiledGraph:
     may_overwrite_inputs: bool
 
 
-@dataclass
 class TritonLaunch:
-    function: Any
-    grid: object  # One that is a function is replaced by its result.
+    def __init__(self, function: object) -> None:
+        self._function = weakref.ref(function)
+        self.grid: tuple[int, ...] | None = None
+
+    @property
+    def function(self) -> Any:
+        """The kernel, or None if it has been freed."""
+        return self._function()
+
+    def note_grid(self, grid: object) -> None:
+        sizes = items_of(grid, 4) or []
+        self.grid = tuple(sizes) if sizes and all(type(size) is int for size in sizes) else None
 
 
 @dataclass(frozen=True, slots=True)

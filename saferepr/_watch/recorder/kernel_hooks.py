@@ -1,20 +1,22 @@
-"""Watches compiled graphs, Triton launches and CUDA graphs, once the program has imported them.
-
-Where a release of torch or Triton lacks one of these hooks, its faults are unknown.
-"""
+"""Watches compiled graphs, Triton launches and CUDA graphs, once the program has imported them."""
 
 from __future__ import annotations
 
 import functools
+import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from saferepr._base import _torch
 from saferepr._base.hooking.imports import after_import
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.starting import start_feature
+from saferepr._base.private_names import COMPILED, CUDA_GRAPHS, TRITON
 from saferepr._base.state import session
 from saferepr._base.views import View
 from saferepr._watch.device.devices import Devices
@@ -22,7 +24,8 @@ from saferepr._watch.device.interface import WITNESS_LIMIT, Device, Span
 from saferepr._watch.inductor.lookups import lookups_in
 from saferepr._watch.inductor.text import Graph
 from saferepr._watch.recorder.kernel import CompiledGraph, Kernel, KernelKind, TritonLaunch
-from saferepr._watch.recorder.kernel_calls import Describe, KernelLaunch, with_marks
+from saferepr._watch.recorder.kernel_calls import Describe, KernelLaunch, marked_as_kernel
+from saferepr._watch.recorder.marking import OpenCall, with_marks
 
 _MOST_WITNESSES = 8
 _CUDA_GRAPH = Kernel(KernelKind.CUDA_GRAPH, "CUDAGraph")
@@ -30,24 +33,56 @@ _CUDA_GRAPH = Kernel(KernelKind.CUDA_GRAPH, "CUDAGraph")
 _patches = Patches()
 
 
+class _Kernels(WeakIdKeyDictionary):
+    """What has been worked out for each compiled graph that is alive."""
+
+
+class _Autotuning(threading.local):
+    """The autotuner first warms a candidate up, and only that launch gets marks."""
+
+    is_on = is_timing = False
+
+
 def start() -> None:
-    """It is never undone, since compiled code holds on to the methods that it has looked up."""
+    """Start for good, since compiled code holds on to the methods that it has looked up."""
     after_import("torch._inductor.output_code", _watch_inductor)
-    after_import("triton.runtime.jit", _watch_triton)
-    _watch(torch.cuda, "CUDAGraph", "replay", _describe_replay)
+    after_import("triton.runtime.autotuner", _watch_triton)
+    start_feature(CUDA_GRAPHS, lambda: _watch(torch.cuda.CUDAGraph, "replay", _describe_replay))
 
 
 def _watch_inductor(module: ModuleType) -> None:
-    _watch(module, "CompiledFxGraph", "__call__", _describe_graph)
+    start_feature(COMPILED, lambda: _watch(module.CompiledFxGraph, "__call__", _describe_graph))
 
 
-def _watch_triton(module: ModuleType) -> None:
-    _watch(module, "JITFunction", "run", _describe_triton)
+def _watch_triton(autotuner: ModuleType) -> None:
+    def wrap() -> None:
+        _patches.wrap(autotuner.Autotuner, "_bench", _autotuning)
+        _patches.wrap(
+            sys.modules["triton.runtime.jit"].JITFunction,
+            "run",
+            lambda run: marked_as_kernel(_describe_triton, run, _is_untimed),
+        )
+
+    start_feature(TRITON, wrap)
 
 
-def _watch(module: ModuleType, cls: str, method: str, describe: Describe) -> None:
-    if owner := getattr(module, cls, None):
-        _patches.wrap(owner, method, functools.partial(with_marks, describe))
+def _watch(cls: type, method: str, describe: Describe) -> None:
+    _patches.wrap(cls, method, functools.partial(marked_as_kernel, describe))
+
+
+def _autotuning(bench: Callable[..., object]) -> Callable[..., object]:
+    def begin(call: OpenCall) -> None:
+        state = session.part(_Autotuning)
+        call.leave_nesting = vars(state).clear
+        state.is_on = True
+
+    return with_marks(bench, lambda args: session.settings.watches, begin)
+
+
+def _is_untimed(args: object) -> bool:
+    state = session.part(_Autotuning)
+    was_timing, state.is_timing = state.is_timing, state.is_on
+    return not was_timing
 
 
 def _device(index: int | None = None) -> Device | None:
@@ -63,11 +98,11 @@ def _describe_triton(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLau
     function, *given = args
     if kwargs.get("warmup") or not torch.cuda.is_initialized() or not (device := _device()):
         return None
-    launch, names = TritonLaunch(function, None), function.arg_names
+    launch, names = TritonLaunch(function), function.arg_names
     if callable(grid := kwargs.get("grid")):
         kwargs["grid"] = functools.partial(_noting_grid, launch, grid)
     else:
-        launch.grid = grid
+        launch.note_grid(grid)
     arguments = dict(zip(names, given, strict=False)) | {n: kwargs[n] for n in names if n in kwargs}
     return KernelLaunch(
         Kernel(KernelKind.TRITON, function.__name__, launch=launch), device, arguments
@@ -75,16 +110,16 @@ def _describe_triton(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLau
 
 
 def _noting_grid(launch: TritonLaunch, grid: Callable[[object], object], meta: object) -> object:
-    launch.grid = grid(meta)
-    return launch.grid
+    launch.note_grid(sizes := grid(meta))
+    return sizes
 
 
 def _describe_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLaunch | None:
     compiled, inputs = args
     if "cuda" not in compiled.device_types or not (device := _device(min(compiled.device_idxs))):
         return None
-    if (kernel := vars(compiled).get("_saferepr_kernel")) is None:
-        kernel = vars(compiled)["_saferepr_kernel"] = _kernel_of(compiled, len(inputs))
+    if (kernel := session.part(_Kernels).get(compiled)) is None:
+        kernel = session.part(_Kernels)[compiled] = _kernel_of(compiled, len(inputs))
     known: CompiledGraph = kernel.compiled
     arguments = {name: inputs[place] for name, place in known.noted.items()}
     views = (View.of_noted(each) for name in known.indices if _is_index(each := arguments[name]))
@@ -98,7 +133,7 @@ def _is_index(value: object) -> bool:
 
 
 def _kernel_of(compiled: Any, count: int) -> Kernel:
-    graph = Graph(getattr(compiled, "inductor_post_grad_graph_str", None) or "")
+    graph = Graph(compiled.inductor_post_grad_graph_str or "")
     graph = graph if len(graph.inputs) == count else Graph("")
     lookups = lookups_in(graph)
     steps = {node for lookup in lookups for node in lookup.steps}

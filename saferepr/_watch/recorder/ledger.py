@@ -5,44 +5,20 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from types import CodeType
 
-from saferepr._base.contain import swallow
-from saferepr._base.interrupts import ours
 from saferepr._base.places import Location
 from saferepr._watch.device.interface import Lane, Span
 from saferepr._watch.recorder.call import Call, CallNoter, KernelCall
-from saferepr._watch.recorder.interface import WATCHING, MarkedCall
+from saferepr._watch.recorder.interface import MarkedCall
+from saferepr._watch.recorder.stack import NotedCode
 
 # A device's queue holds about a thousand launches, so more pile up only if marks never land.
 _MOST_WAITING = 4096
 _MOST_PLACES = 20_000
 
 
-@dataclass(slots=True)
-class OpenCall:
-    """It is filled in step by step, so that a call can be ended wherever it was interrupted."""
-
-    lane: Lane | None = None
-    marked: MarkedCall | None = None
-
-    def end(self) -> None:
-        """Doing so twice is harmless."""
-        try:
-            try:
-                if marked := self.marked:  # The closing mark vouches for the result.
-                    marked.ended = marked.call.device.prepare_rescue()
-            finally:
-                self.marked = None
-                if self.lane:
-                    self.lane.leave()
-        except ours(Exception) as error:
-            swallow(error, WATCHING)
-
-
 class Ledger:
-    """Calls are entered in it with torch functions disabled."""
+    """The calls that each lane has yet to leave. Enter them with torch functions disabled."""
 
     def __init__(self) -> None:
         self.noter = CallNoter()
@@ -51,7 +27,7 @@ class Ledger:
         self.threads_in_calls: set[int] = set()
         # A lane keeps the last call that the device has left, and all that came after it.
         self._calls: dict[Lane, deque[MarkedCall]] = {}
-        self._places: dict[tuple[int, int], CodeType] = {}
+        self._places: dict[tuple[int, int], NotedCode] = {}
 
     def open(self, call: Call | KernelCall, lane: Lane, spans: Sequence[Span]) -> MarkedCall | None:
         """Do all that comes before the launch. The caller leaves the lane, whatever happens."""
@@ -70,7 +46,8 @@ class Ledger:
         calls.append(marked)
         if type(call) is Call and call.stack.frames and len(self._places) < _MOST_PLACES:
             innermost = call.stack.frames[0]
-            self._places[id(innermost.code), innermost.offset] = innermost.code
+            if isinstance(innermost.code, NotedCode):
+                self._places[id(innermost.code), innermost.offset] = innermost.code
         return marked
 
     def calls(self) -> list[MarkedCall]:
@@ -78,4 +55,6 @@ class Ledger:
         return sorted(kept, key=lambda call: call.order)
 
     def marked_places(self) -> set[Location]:
-        return {Location.at(code, offset) for (_, offset), code in self._places.copy().items()}
+        return {
+            Location.at(code.get(), offset) for (_, offset), code in self._places.copy().items()
+        }

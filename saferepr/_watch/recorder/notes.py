@@ -6,6 +6,7 @@ a small tuple, list or mapping is a Container. Any other object gets a weak refe
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.interrupts import ours
 from saferepr._base.views import View
+from saferepr._base.walking import class_attribute, items_of, pairs_of
 from saferepr._watch.recorder.slots import UNBOUND
 
 UNKNOWN = object()
@@ -30,22 +32,35 @@ _PLAIN_TYPES = (
 MOST_ITEMS_BY_DEPTH = (32, 12, 4, -1)
 LONGEST_TEXT = 10_000
 _MOST_TYPES = 4096
+_DEFINED_IN_PYTHON = 1 << 9
+# These go around a class's metaclass, which may be the user's.
+_flags_of, _weak_list_of = (vars(type)[name].__get__ for name in ("__flags__", "__weakrefoffset__"))
 
 
-@dataclass(slots=True, eq=False)
 class Container:
     """A tuple, list or mapping as it was. Its class may reject a View, so it is built late."""
 
-    cls: type
-    keys: list[object] | None
-    items: list[object]
+    __slots__ = ("_cls", "items", "keys")
 
-    def plain(self) -> object:
-        """The same in built-in types alone."""
-        items = [item.plain() if isinstance(item, Container) else item for item in self.items]
+    def __init__(self, cls: type | None, keys: list[object] | None, items: list[object]) -> None:
+        self._cls = None if cls is None else weakref.ref(cls)
+        self.keys, self.items = keys, items
+
+    @property
+    def cls(self) -> type:
+        """The container's class, or the built-in one once that has been freed."""
+        cls = self._cls() if self._cls else None
+        return cls if cls is not None else tuple if self.keys is None else dict
+
+    def plain(self, convert: Callable[[object], object] = lambda item: item) -> object:
+        """The same as a dict, a list or a tuple, with `convert` applied to each leaf.
+
+        A named tuple keeps its class. None of the user's code runs.
+        """
+        items = [i.plain(convert) if type(i) is Container else convert(i) for i in self.items]
         if self.keys is not None:
             return dict(zip(self.keys, items, strict=True))
-        return items if self.cls is list else tuple(items)
+        return tuple.__new__(cls, items) if issubclass(cls := self.cls, tuple) else items
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +78,7 @@ class Held:
 
 
 class Kind(Enum):
-    """`notes.h` has the same, in the same order."""
+    """How the values of a class are noted. `notes.h` has the same kinds, in the same order."""
 
     PLAIN = auto()
     TEXT = auto()
@@ -77,9 +92,14 @@ class Kind(Enum):
 
 
 def is_plain_type(cls: type) -> bool:
-    """Whether its instances are small and never change."""
-    is_numpy_number = cls.__module__ == "numpy" and "number" in (c.__name__ for c in cls.__mro__)
-    return cls in _PLAIN_TYPES or is_numpy_number
+    """Whether the instances of `cls` are small and never change."""
+    is_numpys = _is_numpys(cls, "number") and not _flags_of(cls) & _DEFINED_IN_PYTHON
+    return is_numpys or any(cls is plain for plain in _PLAIN_TYPES)
+
+
+def _is_numpys(cls: type, name: str) -> bool:
+    base = getattr(sys.modules.get("numpy"), name, None)
+    return isinstance(base, type) and issubclass(cls, base)
 
 
 def kind_of(cls: type) -> Kind:
@@ -91,18 +111,21 @@ def kind_of(cls: type) -> Kind:
         # It is never referred to weakly, since torch.utils.swap_tensors refuses such a tensor.
         return Kind.OPAQUE if _torch.has_own_dispatch(cls) else Kind.TENSOR
     if issubclass(cls, (tuple, list)):
-        return Kind.SEQUENCE if cls in (tuple, list) or hasattr(cls, "_fields") else Kind.OPAQUE
+        is_named = issubclass(cls, tuple) and class_attribute(cls, "_fields") is not None
+        return Kind.SEQUENCE if cls is tuple or cls is list or is_named else Kind.OPAQUE
     if issubclass(cls, dict):
         return Kind.DICT
     if cls is CellType:
         return Kind.CELL
-    if UserDict in cls.__mro__:
+    if type.__subclasscheck__(UserDict, cls):
         return Kind.USER_DICT
-    return Kind.REFERABLE if cls.__weakrefoffset__ else Kind.OPAQUE
+    # NumPy refuses to resize an array that has a weak reference, and torch revives a storage.
+    minds_reference = _is_numpys(cls, "ndarray") or issubclass(cls, torch.UntypedStorage)
+    return Kind.REFERABLE if _weak_list_of(cls) and not minds_reference else Kind.OPAQUE
 
 
 class Noter:
-    """Use it with torch functions disabled. It runs none of the user's code."""
+    """Makes notes of values, without the user's code. Use it with torch functions disabled."""
 
     def __init__(self) -> None:
         self._notes_by_kind: dict[Kind, Callable[[Any, int], object]] = {
@@ -110,27 +133,29 @@ class Noter:
             Kind.TEXT: self._text,
             Kind.TENSOR: self._tensor,
             Kind.SEQUENCE: self._sequence,
-            Kind.DICT: self._dict,
-            Kind.USER_DICT: self._user_dict,
+            Kind.DICT: self._mapping,
+            Kind.USER_DICT: self._mapping,
             Kind.CELL: self._cell,
             Kind.REFERABLE: self._referable,
             Kind.OPAQUE: self._opaque,
         }
-        # The types are in the values too, so that their ids are not reused.
-        self._notes_by_type: dict[int, tuple[type, Callable[[Any, int], object]]] = {}
+        # Types go by id, since hashing one may run the code of its metaclass.
+        self._notes_by_type: dict[int, tuple[weakref.ref[type], Callable[[Any, int], object]]] = {}
 
     def note(self, value: object, depth: int = 0) -> object:
-        # Types go by id, since hashing one may run the code of its metaclass.
-        _, note = self._notes_by_type.get(id(type(value))) or self._learn(type(value))
+        known = self._notes_by_type.get(id(cls := type(value)))
+        note = known[1] if known and known[0]() is cls else self._learn(cls)
         return note(value, depth)
 
     def note_all(self, values: Sequence[object], depth: int = 0) -> list[object]:
         return [self.note(value, depth) for value in values]
 
-    def _learn(self, cls: type) -> tuple[type, Callable[[Any, int], object]]:
+    def _learn(self, cls: type) -> Callable[[Any, int], object]:
         if len(self._notes_by_type) > _MOST_TYPES:
             self._notes_by_type.clear()
-        return self._notes_by_type.setdefault(id(cls), (cls, self._notes_by_kind[kind_of(cls)]))
+        note = self._notes_by_kind[kind_of(cls)]
+        self._notes_by_type[id(cls)] = weakref.ref(cls), note
+        return note
 
     def _text(self, text: str, depth: int) -> object:
         return text if len(text) <= LONGEST_TEXT else self._opaque(text, depth)
@@ -138,24 +163,16 @@ class Noter:
     def _tensor(self, tensor: torch.Tensor, depth: int) -> object:
         return View.of_noted(tensor) or UNKNOWN
 
-    def _sequence(self, items: Sequence[object], depth: int) -> object:
-        if len(items) > MOST_ITEMS_BY_DEPTH[depth]:
-            return self._opaque(items, depth)
-        return Container(type(items), None, self.note_all(items, depth + 1))
+    def _sequence(self, sequence: object, depth: int) -> object:
+        items = items_of(sequence, MOST_ITEMS_BY_DEPTH[depth] + 1)
+        if items is None or len(items) > MOST_ITEMS_BY_DEPTH[depth]:
+            return self._opaque(sequence, depth)
+        return Container(type(sequence), None, self.note_all(items, depth + 1))
 
-    def _dict(self, mapping: dict[object, object], depth: int) -> object:
-        return self._mapping(mapping, mapping, depth)
-
-    def _user_dict(self, mapping: UserDict[object, object], depth: int) -> object:
-        return self._mapping(
-            mapping, object.__getattribute__(mapping, "__dict__").get("data"), depth
-        )
-
-    def _mapping(self, mapping: object, items: object, depth: int) -> object:
-        """This goes around the mapping's own methods, which are the user's code."""
-        if not isinstance(items, dict) or dict.__len__(items) > MOST_ITEMS_BY_DEPTH[depth]:
+    def _mapping(self, mapping: object, depth: int) -> object:
+        pairs = pairs_of(mapping, MOST_ITEMS_BY_DEPTH[depth] + 1)
+        if pairs is None or len(pairs) > MOST_ITEMS_BY_DEPTH[depth]:
             return self._opaque(mapping, depth)
-        pairs = list(dict.items(items))  # It is a copy, since another thread may change the dict.
         if any(self.note(key, depth + 1) is not key for key, _ in pairs):
             return self._opaque(mapping, depth)
         notes = [self.note(item, depth + 1) for _, item in pairs]

@@ -8,6 +8,7 @@ This and its twin in `stack.h` are the only code that reads the interpreter's me
 from __future__ import annotations
 
 import ctypes
+import inspect
 import sys
 from collections.abc import Collection
 from types import CodeType, FrameType
@@ -47,7 +48,7 @@ def _finished_frame(first: object, second: object) -> FrameType:
 
 
 def _layout_is_known() -> bool:
-    """A finished frame holds its own slots, so this reads nothing outside one object."""
+    """Whether slots lie where expected. It reads only a finished frame, which holds its own."""
     if sys.implementation.name != "cpython" or ctypes.sizeof(ctypes.c_void_p) != 8:
         return False
     arguments = object(), object()
@@ -88,4 +89,8 @@ class VariableReader:
         if not self.names:
             return []
         variables = frame.f_locals
-        return [variables.get(name, UNBOUND) for name in self.names]
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            return [variables.get(name, UNBOUND) for name in self.names]
+        # `exec` takes any mapping, whose methods would be the user's code.
+        stored = variables if issubclass(type(variables), dict) else {}
+        return [dict.get(stored, name, UNBOUND) for name in self.names]

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 
 from saferepr._base import _torch
-from saferepr._base.contain import swallow
 from saferepr._base.hooking.untraced import untraced
-from saferepr._base.interrupts import ours
 from saferepr._base.places import Location
 from saferepr._base.state import session
 from saferepr._base.views import View
@@ -22,8 +18,9 @@ from saferepr._watch.device.devices import Devices
 from saferepr._watch.device.interface import WITNESS_LIMIT, Span
 from saferepr._watch.operators.table import Operator, operators
 from saferepr._watch.recorder.call import Launch
-from saferepr._watch.recorder.interface import WATCHING, Guard, MarkedCall
-from saferepr._watch.recorder.ledger import Ledger, OpenCall
+from saferepr._watch.recorder.interface import Guard, MarkedCall
+from saferepr._watch.recorder.ledger import Ledger
+from saferepr._watch.recorder.marking import OpenCall, with_marks
 
 
 class PythonRecorder:
@@ -36,7 +33,6 @@ class PythonRecorder:
         self.is_in_native_call: Callable[[], bool] = lambda: False
 
     def start(self, guard: Guard | None) -> None:
-        _torch.route_of(_torch.keys_of_the_cpu())  # If this fails, it must not be in a user's call.
         wrapped_on_backend_select()
         self.guard, self.is_on = guard, True
 
@@ -52,12 +48,16 @@ class PythonRecorder:
 
 @functools.cache
 def _library() -> torch.library.Library:
-    """It is never destroyed: unregistering a kernel crashes threads that are running it."""
+    """The wrappers' library. Destroying it would crash threads that are running one of them."""
     return torch.library.Library("aten", "IMPL")
 
 
 def wrapped_on_backend_select() -> list[Operator]:
-    """The first call registers every wrapper."""
+    """The operators whose wrappers are on that key. The first call registers every wrapper.
+
+    CPU calls pass through that key too. A wrapper on the CUDA key would spare them, but Python can
+    call the kernel beneath it only with the GIL held, and so would hold it while the device waits.
+    """
     return [operator for overload, operator in operators().items() if _register(overload, operator)]
 
 
@@ -76,68 +76,47 @@ def _register(overload: _torch.Overload, operator: Operator) -> bool:
 def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., object]:
     routes: dict[int, _torch.Route] = {}  # They go by the bits of a key set, which is slow to make.
 
-    def watched(keys: torch._C.DispatchKeySet, *args: object, **kwargs: object) -> object:
-        __tracebackhide__ = True
-        try:
-            if (route := routes.get(bits := keys.raw_repr())) is None:
-                route = routes[bits] = untraced(_torch.route_of, keys)
-            recorder, thread = session.part(PythonRecorder), threading.get_ident()
-            in_calls = recorder.ledger.threads_in_calls
-            is_nested = thread in in_calls or recorder.is_in_native_call()
-            if route.is_cpu_only or not recorder.is_on or is_nested:
-                return kernel(route.keys_below, *args, **kwargs)
-            progress, caller = untraced(OpenCall), sys._getframe().f_back
-            try:
-                in_calls.add(thread)
-                if refusal := untraced(_begin, recorder, progress, operator, args, kwargs, caller):
-                    raise refusal
-                result = kernel(route.keys_below, *args, **kwargs)
-                untraced(progress.end)
-                return result
-            except BaseException:
-                refusal = None  # It would form a cycle with its traceback.
-                untraced(progress.end)
-                raise
-            finally:
-                in_calls.discard(thread)
-        except Exception as error:
-            # PyCharm's "On raise" stops only in the innermost frame of a traceback.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            raise
+    def route_of(keys: _torch.KeySet) -> _torch.Route:
+        if (route := routes.get(bits := keys.raw_repr())) is None:
+            route = routes[bits] = untraced(_torch.route_of, keys)
+        return route
 
-    _torch.hide_from_dynamo(watched)
-    return watched
+    def applies(args: tuple[Any, ...]) -> bool:
+        recorder = session.part(PythonRecorder)
+        if route_of(args[0]).is_cpu_only or not recorder.is_on:
+            return False
+        is_nested = threading.get_ident() in recorder.ledger.threads_in_calls
+        return not (is_nested or recorder.is_in_native_call())
+
+    def pass_on(keys: _torch.KeySet, /, *args: object, **kwargs: object) -> object:
+        return kernel(route_of(keys).keys_below, *args, **kwargs)
+
+    return with_marks(pass_on, applies, functools.partial(_begin, operator))
 
 
-def _begin(
-    recorder: PythonRecorder,
-    progress: OpenCall,
-    operator: Operator,
-    args: tuple[Any, ...],
-    kwargs: dict[str, object],
-    caller: FrameType | None,
-) -> Exception | None:
-    try:
-        with _torch.NoTorchFunction():
-            if not (device := session.part(Devices).known.get(args[operator.first_tensor].device)):
-                return None
-            launch = Launch(operator, device, args, kwargs, caller)
-            if (guard := recorder.guard) and (refusal := guard(launch)):
-                return refusal
-            if device.error is not None or _has_only_masks(launch):
-                return None
-            if lane := device.lane((ledger := recorder.ledger).threads_in_calls):
-                progress.lane, call = lane, ledger.noter.note(launch)
-                # Backward repeats the checks of forward, so its operands are rarely worth a copy.
-                spans = [] if call.backward else _spans_to_witness(launch)
-                progress.marked = ledger.open(call, lane, spans)
-    except ours(Exception) as error:
-        swallow(error, WATCHING)
+def _begin(operator: Operator, call: OpenCall) -> Exception | None:
+    recorder, thread, args = session.part(PythonRecorder), threading.get_ident(), call.args[1:]
+    ledger = recorder.ledger
+    call.leave_nesting = functools.partial(ledger.threads_in_calls.discard, thread)
+    ledger.threads_in_calls.add(thread)
+    # A number that stood for a tensor arrives here as a number again.
+    name = getattr(args[operator.first_tensor], "device", None)
+    if not (name and (device := session.part(Devices).known.get(name))):
+        return None
+    launch = Launch(operator, device, args, call.kwargs, call.caller)
+    if (guard := recorder.guard) and (refusal := guard(launch)):
+        return refusal
+    if device.error is not None or _has_only_masks(launch):
+        return None
+    if lane := device.lane(ledger.threads_in_calls):
+        call.lane, noted = lane, ledger.noter.note(launch)
+        # Backward repeats the checks of forward, so its operands are rarely worth a copy.
+        call.marked = ledger.open(noted, lane, [] if noted.backward else _spans_to_witness(launch))
     return None
 
 
 def _has_only_masks(launch: Launch) -> bool:
-    """A mask cannot assert, and graph code is full of them."""
+    """Whether all indices are masks, which cannot assert. Graph code is full of them."""
     indices = launch.checked_operands()
     return launch.operator.takes_masks and all(index.dtype is torch.bool for index in indices)
 

@@ -1,10 +1,13 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
+from support.programs import Done
 
 import saferepr
 
+SAY = "import os, sys\nprint(os.environ['SAFEREPR_AUTO'], sys.argv[1])"
 ABOUT = "import sys\nprint(__name__, sys.argv, sys.path[0], __file__, __spec__ and __spec__.name)\n"
 
 
@@ -51,6 +54,35 @@ def test_run_behaves_as_python_does(programs, source, command):
     assert programs.python("-m", "saferepr", "run", *command) == programs.python(*command)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "mode", "command"),
+    [
+        ("launch.sh", "#!/bin/sh\necho $SAFEREPR_AUTO $1", 0o755, ["./launch.sh"]),
+        ("launch.sh", "echo $SAFEREPR_AUTO $1", 0o755, ["launch.sh"]),
+        ("bin/launch", "#!/bin/sh\nyes | head -0; echo $SAFEREPR_AUTO $1", 0o755, ["bin/launch"]),
+        ("train.py", SAY, 0o644, [sys.executable, "train.py"]),
+        ("train.py", f"#!/bin/false\n{SAY}", 0o755, ["./train.py"]),
+        ("train", SAY, 0o755, ["./train"]),
+        ("sh/notes.txt", "", 0o644, ["sh", "-c", "echo $SAFEREPR_AUTO $0"]),
+    ],
+)
+def test_run_starts_any_command(programs, name, text, mode, command):
+    programs.write(text, name, header="").chmod(mode)
+    assert programs.saferepr("run", *command, "word") == Done(0, "1 word\n", "")
+
+
+def test_run_says_when_a_command_is_not_executable(programs):
+    programs.write("#!/bin/sh\necho hello", "launch.sh", header="")
+    done = programs.saferepr("run", "./launch.sh")
+    assert done.status == 2 and "./launch.sh is not executable: use chmod +x" in done.err
+
+
+def test_under_the_variable_for_every_process_pytest_has_no_new_warning(programs):
+    programs.write("def test_nothing():\n    pass", "test_own.py", header="")
+    done = programs.python("-m", "pytest", "-q", "-Werror", "test_own.py", SAFEREPR_AUTO="1")
+    assert (done.status, done.err) == (0, "") and "warning" not in done.out
+
+
 @pytest.mark.parametrize("gpu", [pytest.param(True, marks=pytest.mark.cuda), False])
 def test_the_demo_tells_the_whole_story(programs, gpu):
     done = programs.python("-m", "saferepr", "demo", **{} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
@@ -73,11 +105,10 @@ def checks(output):
 
 
 @pytest.mark.cuda
-def test_the_doctor_proves_marks_rescue_and_replay(programs):
+def test_the_doctor_proves_each_feature_with_a_real_fault(programs):
     done = programs.saferepr("doctor")
-    assert checks(done.out) == dict.fromkeys(
-        ["debuggers", "torch", "marks", "rescue", "replay"], "ok"
-    )
+    tried = "debuggers torch internals marks rescue records replay checkpoint compiled"
+    assert checks(done.out) == dict.fromkeys(tried.split(), "ok"), done.out
     assert done.status == 0 and f"{Path.home()}/" not in done.out and "driver for CUDA" in done.out
 
 
@@ -94,4 +125,15 @@ def test_the_doctor_says_what_is_lost_without_ipc(programs):
 
 def test_the_doctor_tests_what_it_can_without_a_gpu(programs):
     found = checks(programs.saferepr("doctor", CUDA_VISIBLE_DEVICES="").out)
-    assert (found["marks"], found["replay"]) == ("not tested", "ok")
+    assert (found["marks"], found["records"], found["replay"]) == ("not tested", "ok", "ok")
+
+
+def test_the_doctor_names_a_private_name_that_has_gone(programs):
+    programs.write(
+        "import torch._utils\ndel torch._utils._rebuild_tensor_v3", "path/sitecustomize.py", ""
+    )
+    done = programs.saferepr(
+        "doctor", CUDA_VISIBLE_DEVICES="", PYTHONPATH=str(Path("path").absolute())
+    )
+    assert done.status == 1 and checks(done.out)["internals"] == "FAILED"
+    assert "writing checkpoints needs torch._utils._rebuild_tensor_v3" in done.out

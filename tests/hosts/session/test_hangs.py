@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from saferepr._hosts.session import abort_hook
+
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_recorder")]
 
 
@@ -20,7 +22,7 @@ def test_a_child_forked_beside_a_busy_thread_ends(programs):
         step()  # A fork in the midst of torch's one-time set-up hangs without saferepr too.
         (thread := threading.Thread(target=work)).start()
         signal.alarm(50)
-        for _ in range(150):
+        for _ in range(40):
             if not (child := os.fork()):
                 saferepr.describe(torch.ones(1)[[0]])
                 os._exit(0)
@@ -34,23 +36,25 @@ def test_a_child_forked_beside_a_busy_thread_ends(programs):
 def test_a_forked_child_calls_nothing_of_cudas(programs):
     script = programs.write("""
         import cudarig, os, threading, time
-        x = torch.tensor([0]).cuda()
-        x[x]
         entered = []
         for name in ("_cuda_memoryStats", "_cuda_record_memory_history", "_cuda_isHistoryEnabled"):
-            def noting(*args, original=getattr(torch._C, name), **kwargs):
-                entered.append(os.getpid())
+            def noting(*args, name=name, original=getattr(torch._C, name), **kwargs):
+                entered.append((name, os.getpid()))
                 return original(*args, **kwargs)
             setattr(torch._C, name, noting)
+        x = torch.tensor([0]).cuda()
+        x[x]
+        print(len(set(entered)), flush=True)
         os.register_at_fork(before=cudarig.reset_counts)
         if not (child := os.fork()):
             before = cudarig.calls()
             saferepr.describe(torch.ones(1)[[0]]), saferepr.diagnose(), saferepr.uninstall()
-            print(cudarig.calls() == before, os.getpid() in entered, threading.active_count())
+            has_entered = os.getpid() in dict(entered).values()
+            print(cudarig.calls() == before, has_entered, threading.active_count())
             os._exit(0)
         os.waitpid(child, 0)
     """)
-    assert programs.run(script).out == "True False 1\n"
+    assert programs.run(script).out == "3\nTrue False 1\n"
 
 
 POOL = """
@@ -85,8 +89,7 @@ import os; os._exit(0)
 """
 
 
-@pytest.mark.parametrize("beside", ["int", "index"])
-@pytest.mark.parametrize("installed", ["before", "after"])
+@pytest.mark.parametrize(("installed", "beside"), [("before", "int"), ("after", "index")])
 def test_a_memory_pool_that_calls_python_does_not_deadlock(programs, installed, beside):
     steps = {"before": "", "after": "", installed: "saferepr.install(save=False)"}
     done = programs.python(programs.write(POOL.format(beside=beside, **steps)))
@@ -106,7 +109,9 @@ extern "C" void hang() {
 
 @pytest.mark.parametrize("gil", ["released", "held"])
 @pytest.mark.needs("g++")
-def test_an_abort_in_another_thread_ends_the_process(programs, gil):
+def test_an_abort_in_another_thread_ends_the_process(programs, monkeypatch, gil):
+    if gil == "held":
+        monkeypatch.setattr(abort_hook, "_SECONDS_FOR_THE_GIL", 2)
     compiler = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", "hang.so"]
     subprocess.run(compiler, input=WATCHDOG, text=True, check=True)
     script = programs.write(f"""

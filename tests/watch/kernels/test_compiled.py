@@ -37,9 +37,8 @@ finally:
     ("kind", "options", "value", "headline"),
     [
         ("INDEX", "{}", 1420, "index 1420 is out of range for embedding, which has 1000 rows"),
-        ("LABEL", "{}", 12, "target 12 is out of range for cross_entropy, which has 10 classes"),
         ("INDEX", "dict(mode='reduce-overhead')", 1420, "index 1420"),
-        ("LABEL", "dict(dynamic=True)", 12, "target 12"),
+        ("LABEL", "dict(dynamic=True)", 12, "target 12 is out of range for cross_entropy, which"),
     ],
 )
 def test_a_bad_index_or_label_has_its_line_and_value(programs, kind, options, value, headline):

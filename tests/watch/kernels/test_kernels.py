@@ -1,12 +1,19 @@
 """A small overrun lands in a neighbour and does not fault, so the bad offsets here are huge."""
 
+import contextlib
+import importlib
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from support import ON_RIG
 from support.programs import marked, place
+
+import saferepr
+from saferepr._watch.recorder import custom_operators
+from saferepr._watch.recorder.native.build import compiler_flags
 
 pytestmark = pytest.mark.cuda
 
@@ -105,6 +112,52 @@ out.tolist()
     assert (found["kind"], found["kernel"]) == ("kernel-fault", "demo::poke"), done.err
     assert place(found["user"]) == marked(script) and f"= [1, {bad}]" in done.err
     assert "the fault interrupted a write to it" in done.err
+
+
+@pytest.mark.rig
+@pytest.mark.needs("triton")
+def test_the_autotuner_times_no_marks_and_its_fault_is_still_named(programs):
+    script = programs.write(f"""{TRITON}
+import cudarig
+def bench(launch, quantiles):
+    launch()
+    cudarig.reset_counts()
+    launch(), launch()
+    print(cudarig.counts()["mark"])
+    return [1.0] * 3
+
+configs = [triton.Config({{"B": size}}) for size in (2, 4)]
+for ids in (gpu(1, 2, 3, 4), gpu(1, 2, 3, -1)):
+    tuned = triton.autotune(configs, key=[], do_bench=bench)(lookup)
+    tuned[lambda meta: (4 // meta["B"],)](table[0], table, ids, D=8)  # TUNED
+    table.tolist()
+""")
+    done, found = programs.run(script), programs.diagnosis()
+    assert done.out.split()[:2] == ["0", "0"]
+    assert (found["kernel"], place(found["user"])) == ("lookup", marked(script, "TUNED"))
+
+
+@pytest.mark.needs("g++")
+def test_a_cpp_operator_keeps_the_undefined_tensors_among_its_results(tmp_path):
+    source, library = Path(__file__).with_name("undefined.cpp"), tmp_path / "undefined.so"
+    linking = [f"-L{Path(torch.__file__).parent / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library]
+    subprocess.run(["g++", *compiler_flags(), "-O0", "-shared", source, *linking], check=True)
+    saferepr.install()
+    gradient = torch.ones(2).cuda()
+    torch.ops.load_library(library)
+    first, second = torch.ops.demo.backward(gradient)
+    assert first is gradient and second is None
+
+
+def test_none_of_torchs_own_operators_is_taken_for_the_users():
+    for name in ("torch._inductor.lowering", "torch.distributed.fsdp", "torch._native"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    namespaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+    assert (
+        namespaces - custom_operators.TORCHS_OWN == set()
+        and "_native" in custom_operators.TORCHS_OWN
+    )
 
 
 def test_a_bad_index_inside_a_custom_operator_is_still_the_culprit(programs):

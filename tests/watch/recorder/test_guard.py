@@ -75,3 +75,25 @@ def test_each_call_costs_one_synchronisation():
         cudarig.reset_counts()
         call()
         assert cudarig.counts()["sync"] == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, ids: torch.nn.functional.cross_entropy(x, ids),
+        lambda x, ids: x.gather(0, ids),
+        lambda x, ids: x.index_add_(0, ids, x),
+        lambda x, ids: x[ids, ids[:2]],
+    ],
+)
+def test_a_call_that_torch_refuses_for_its_shapes_gets_torchs_own_error(call):
+    def error(index):
+        with pytest.raises((RuntimeError, IndexError, ValueError)) as caught:
+            call(x, torch.tensor([0, 1, index]).cuda())
+        return caught.type, str(caught.value)
+
+    x = torch.ones(2, 2).cuda()
+    stock = error(1)
+    saferepr.install("guard")
+    assert error(9) == stock and x.tolist() == [[1, 1], [1, 1]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from saferepr._base.contain import contained
+from saferepr._base.private_names import RECORDS
 from saferepr._base.source_code import paths_in
 from saferepr._base.views import View, plain_torch
 from saferepr._inspect.diagnosis.finding.guilty_variable import GuiltyVariable, guilty_variable
@@ -22,7 +23,6 @@ from saferepr._inspect.diagnosis.records.tracing import Records, Tracer
 from saferepr._inspect.diagnosis.wording.index_hints import NAN_AS_INTEGER
 from saferepr._inspect.evidence.culprit import Culprit
 from saferepr._inspect.evidence.recall import ModuleCall, arguments_of
-from saferepr._watch.batches.collating import RECORDS
 from saferepr._watch.operators.requirements import Breach
 from saferepr._watch.recorder.call import Call
 
@@ -56,14 +56,14 @@ def findings_about(culprit: Culprit, frames: Frames, modules: list[ModuleCall]) 
         if requirement.is_index and culprit.call.operator.rule.name not in _WITHOUT_INDEXED:
             found.indexed = indexed = _indexed_tensor(culprit.call)
             found.indexed_name = _name_of(indexed, found.operands, frames) if indexed else None
-    with contained(RECORDS), plain_torch():
+    with contained(RECORDS.title), plain_torch():
         tracer = Tracer(frames, [each for frame in found.suspects for each in frame], lineage)
         found.records = tracer.holding(breach, found.variable)
     if not found.records:  # A bad value that was in the batch owes nothing to the weights.
         with contained("the check of the weights"), plain_torch():
             weights = _weights_behind(breach, frames, modules, lineage)
             found.bad_weight = weights.bad
-    with contained(RECORDS), plain_torch():
+    with contained(RECORDS.title), plain_torch():
         found.records = found.records or (tracer.computed_from() if weights.are_sound else None)
         found.dataset = name_of(found.records.batch.dataset, frames) if found.records else None
     return found

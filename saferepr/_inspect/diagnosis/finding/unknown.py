@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from saferepr._base.contain import Failures
 from saferepr._base.places import Location, users_location
+from saferepr._base.private_names import WATCHING
 from saferepr._base.state import session
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Facts, Row, quoted
 from saferepr._inspect.diagnosis.finding.kernel_fault import kernel_name
@@ -13,7 +14,7 @@ from saferepr._inspect.evidence.recall import scopes_of
 from saferepr._watch.device.devices import Devices
 from saferepr._watch.recorder.active import recorder
 from saferepr._watch.recorder.call import KernelCall
-from saferepr._watch.recorder.interface import WATCHING, MarkedCall
+from saferepr._watch.recorder.interface import MarkedCall
 
 _GUARD = "rerun with `saferepr run --mode guard`, which checks operands before the launch"
 _MOST_LINES = 8
@@ -60,7 +61,8 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
         else:
             rows.append(Row("note", f"{inside}, but its operands keep its rule"))
     saw_everything = recorder().is_on and session.part(Devices).watched_from_the_start
-    if not (saw_everything or progress.left or progress.entered):
+    has_failed = WATCHING.title in session.part(Failures).by_part  # The report says so itself.
+    if not (saw_everything or has_failed or progress.left or progress.entered):
         rows.append(
             Row("note", "saferepr was not watching from the start, and has no mark before it")
         )
@@ -70,7 +72,7 @@ def diagnose_unknown(evidence: Evidence, surfaced: Location | None) -> Diagnosis
             Row("note", f"marks do not work here: {device.marks_failure}"),
             Row("help", _GUARD),
         ]
-    elif not (evidence.unreadable or WATCHING in session.part(Failures).by_part):
+    elif not (evidence.unreadable or has_failed):
         if not progress.entered:
             rows.append(
                 Row("note", "it happened in a kernel without marks, as of an extension or cuBLAS")

@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from saferepr._base.interrupts import ours
+from saferepr._base.interrupts import ignoring, ours
 from saferepr._base.storing.folders import cache_folder
 
 _SOURCES = Path(__file__).parent
@@ -26,8 +26,11 @@ _NAME = "saferepr_recorder"
 # A status of 128 or more means that a signal ended the compiler, and the next try may succeed.
 _SCRIPT = """
 exec 9>lock
-flock {options} 9 && [ ! -e recorder.so ] && [ ! -e failure.log ] || exit
-if "$@" -o partial.so >output.log 2>&1; then sync partial.so; mv partial.so recorder.so
+flock {options} 9 && [ ! -e failure.log ] || exit
+[ -e recorder.so ] && [ "$(sha256sum <recorder.so)" = "$(cat sha256)" ] && exit
+rm -f recorder.so
+if "$@" -o partial.so >output.log 2>&1; then
+    sha256sum <partial.so >sha256 && sync partial.so sha256 && mv partial.so recorder.so
 elif [ $? -lt 128 ]; then mv output.log failure.log
 fi
 """
@@ -37,7 +40,7 @@ _IN_FOREGROUND = _SCRIPT.format(options="")
 
 
 class UnavailableError(Exception):
-    """The message is the reason, for the user."""
+    """The native recorder cannot be had. The message is the reason, for the user."""
 
 
 class Build:
@@ -50,9 +53,10 @@ class Build:
     def load(self) -> ModuleType:
         if self._failure.exists():
             raise UnavailableError(f"its build failed, as {self._failure} tells")
-        if not self._library.exists():
+        if not self._is_whole():
             _compiler()
-            raise UnavailableError("it has not been built yet, which `saferepr doctor` does")
+            state = "is damaged" if self._library.exists() else "has not been made yet"
+            raise UnavailableError(f"its build {state}; `saferepr doctor` builds it")
         spec = importlib.util.spec_from_file_location(_NAME, self._library)
         assert spec and spec.loader
         try:
@@ -62,12 +66,19 @@ class Build:
             raise UnavailableError(f"it could not be loaded: {error}") from None
         return module
 
+    def _is_whole(self) -> bool:
+        """Whether the library is as it was built. Loading a damaged one can crash the process."""
+        with ignoring(OSError):
+            digest = hashlib.sha256(self._library.read_bytes()).hexdigest()
+            return (self._folder / "sha256").read_bytes() == f"{digest}  -\n".encode()
+        return False
+
     def run(self, in_background: bool) -> None:
-        """Only in the foreground is a build that has failed tried again."""
+        """Build it unless it is whole. Only in the foreground is a failed build tried again."""
         if self._failure.exists() and not in_background:
             self._library.unlink(missing_ok=True)
             self._failure.unlink(missing_ok=True)
-        if self._failure.exists() or self._library.exists():
+        if self._failure.exists() or self._is_whole():
             return
         source = str(_SOURCES / "recorder.cpp")
         command = [*_compiler(), *compiler_flags(), source, *_linker_flags()]
@@ -85,7 +96,7 @@ class Build:
 
 
 def _fingerprint() -> str:
-    """It changes with all that a build depends on, so a stale one is never found."""
+    """A digest of all that a build depends on, so that a stale one is never found."""
     torchs = (_TORCH / "lib" / "libtorch_cpu.so").stat()
     facts = sys.version, torch.__version__, torchs.st_size, torch.version.git_version
     digest = hashlib.sha256(ascii([*facts, os.environ.get("CXXFLAGS", "")]).encode())
@@ -96,7 +107,7 @@ def _fingerprint() -> str:
 
 def _compiler() -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    for program in (compiler[0], "flock", "nice"):
+    for program in (compiler[0], "flock", "nice", "sha256sum"):
         if not shutil.which(program):
             raise UnavailableError(f"building it needs the program {program}, which is missing")
     for header in (Path(sysconfig.get_path("include"), "Python.h"), _TORCH / "include" / "ATen"):

@@ -97,7 +97,9 @@ class Ledger {
         stacks_(python, noter_),
         order_(*reinterpret_cast<uint64_t*>(python.attr("order_address").cast<uintptr_t>())) {}
 
-  // That of this thread and its current stream. Null leaves the call to Python.
+  void keep_on_record(const char* failure) const { python_.attr("failed")(failure); }
+
+  // The page of this thread and its current stream. Null leaves the call to Python.
   Page* page_for(c10::Device device) {
     const c10::StreamId stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).id();
     const std::tuple key(device.index(), stream, PyThread_get_thread_ident());
@@ -106,7 +108,7 @@ class Ledger {
     return made.is_none() ? nullptr : &pages_.try_emplace(key, made, device.index()).first->second;
   }
 
-  // Null for a call that gets no marks.
+  // Enters a call in the ledger. Null stands for one that gets no marks.
   Call* open(const Launch& launch, Page& page) {
     page.forget_what_is_passed();
     if (page.calls.size() >= kMostWaiting || page.lane.is_capturing()) return nullptr;
@@ -165,8 +167,7 @@ class Ledger {
     if (value.isTensor() && value.toTensor().defined()) {
       notes.emplace_back(std::in_place_type<TensorNote>, value.toTensor());
     } else if (value.isList()) {
-      const auto list =
-          py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(&PyList_Type));
+      const py::weakref list(py::handle(reinterpret_cast<PyObject*>(&PyList_Type)));
       notes.emplace_back(ContainerNote{list, value.toListRef().size(), false});
       for (const c10::IValue& item : value.toListRef()) note_argument(item, notes);
     } else {

@@ -44,7 +44,7 @@ struct TensorNote {
 
 // Its items follow it. In a mapping, each has its key ahead of it.
 struct ContainerNote {
-  py::object cls;
+  py::object cls;  // It is a weak reference.
   size_t size;
   bool is_mapping;
 };
@@ -53,13 +53,27 @@ struct ContainerNote {
 using Note = std::variant<py::object, TensorNote, ContainerNote>;
 using Notes = std::vector<Note>;
 
+// What a weak reference refers to, or None.
+inline py::object referent_of(py::handle reference) {
+  PyObject* const referent = PyObject_CallNoArgs(reference.ptr());
+  if (referent == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(referent);
+}
+
+inline bool has_memory(const at::Tensor& tensor) {
+  try {
+    return tensor.has_storage() && (tensor.storage().data() != nullptr || tensor.numel() == 0);
+  } catch (const c10::Error&) {  // It is the output of a CUDA graph that has run again since.
+    return false;
+  }
+}
+
 // Whether a TensorNote can be made of it. Any other tensor is left to Python.
 inline bool is_ordinary(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers(
       {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::ZeroTensor});
   return (tensor.is_cuda() || tensor.is_cpu()) && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && !tensor.key_set().has_any(kWrappers) && tensor.has_storage() &&
-         (tensor.storage().data() != nullptr || tensor.numel() == 0);
+         !tensor.is_nested() && !tensor.key_set().has_any(kWrappers) && has_memory(tensor);
 }
 
 class Noter {
@@ -105,7 +119,7 @@ class Noter {
   static constexpr size_t kMostTypes = 1021;  // A prime spreads aligned addresses evenly.
 
   struct KnownType {
-    py::object type;  // It is held, so that its address is not reused.
+    py::object type;  // It is a weak reference.
     Kind kind = Kind::Opaque;
   };
 
@@ -113,9 +127,9 @@ class Noter {
   Kind kind_of(py::handle value) {
     const py::handle type = py::type::handle_of(value);
     KnownType& known = kinds_[reinterpret_cast<uintptr_t>(type.ptr()) % kMostTypes];
-    if (known.type.is(type)) return known.kind;
+    if (known.type && referent_of(known.type).is(type)) return known.kind;
     const auto kind = static_cast<Kind>(python_.attr("kind_of")(type).cast<int>());
-    std::exchange(known, {py::reinterpret_borrow<py::object>(type), kind});
+    std::exchange(known, {py::weakref(type), kind});
     return kind;
   }
 
@@ -125,7 +139,7 @@ class Noter {
   }
 
   static size_t begin_container(py::handle value, Notes& notes, bool is_mapping) {
-    notes.emplace_back(ContainerNote{py::type::of(value), 0, is_mapping});
+    notes.emplace_back(ContainerNote{py::weakref(py::type::handle_of(value)), 0, is_mapping});
     return notes.size() - 1;
   }
 
@@ -170,7 +184,7 @@ class Noter {
     }
     if (const auto* container = std::get_if<ContainerNote>(&note)) {
       const py::list parts = recall(next, container->size * (container->is_mapping ? 2 : 1));
-      return python_.attr("container")(container->cls, parts, container->is_mapping);
+      return python_.attr("container")(referent_of(container->cls), parts, container->is_mapping);
     }
     return std::get<py::object>(note);
   }

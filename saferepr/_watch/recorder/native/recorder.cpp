@@ -43,7 +43,7 @@ void add_tensors(const c10::IValue& value, Tensors& tensors) {
   for (const c10::IValue& item : value.toListRef()) add_tensors(item, tensors);
 }
 
-// Nothing for a call that only Python can note.
+// The call as the ledger takes it, or nothing if only Python can note it.
 std::optional<Launch> launch_of(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   const c10::IValue& first = arguments[op.first_tensor];
   if (op.takes_enums || !first.isTensor() || !first.toTensor().is_cuda() ||
@@ -64,10 +64,32 @@ std::optional<Launch> launch_of(const Operator& op, c10::ArrayRef<c10::IValue> a
   return launch;
 }
 
-// A mask cannot assert, and graph code is full of them.
+// Whether all indices are masks, which cannot assert. Graph code is full of them.
 bool has_only_masks(const Launch& launch) {
   const auto is_mask = [](const at::Tensor& index) { return index.scalar_type() == at::kBool; };
   return launch.op.takes_masks && std::ranges::all_of(launch.checked, is_mask);
+}
+
+// Python's side keeps its own errors in, so one that has a traceback is a signal handler's.
+bool is_the_programs(const py::error_already_set& error) {
+  return error.trace() && !error.matches(PyExc_RecursionError);
+}
+
+// Takes a step of saferepr's own, and tells whether it got through. No error of its own gets out.
+bool succeeds(const auto& step) {
+  try {
+    step();
+    return true;
+  } catch (const py::error_already_set& error) {
+    const py::gil_scoped_acquire gil;
+    if (is_the_programs(error)) throw;
+    // Near the limit of recursion there is no room to call Python, and nothing is broken.
+    if (!error.matches(PyExc_RecursionError)) ledger->keep_on_record(error.what());
+  } catch (const std::exception& error) {
+    const py::gil_scoped_acquire gil;
+    ledger->keep_on_record(error.what());
+  }
+  return false;
 }
 
 class Watched final : public c10::OperatorKernel {
@@ -80,28 +102,32 @@ class Watched final : public c10::OperatorKernel {
     constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                          c10::DispatchKey::BackendSelect);
     const auto pass_on = [&] { handle.redispatchBoxed(keys & kBelow, stack); };
-    const bool is_cpu_only = keys.highestBackendKey() == c10::BackendComponent::CPUBit;
-    if (is_cpu_only || mode == Mode::Off || nesting != Nesting::None) return pass_on();
+    const bool is_on_cuda = keys.has_backend(c10::BackendComponent::CUDABit);
+    if (!is_on_cuda || mode == Mode::Off || nesting != Nesting::None) return pass_on();
     const auto arguments = torch::jit::last(*stack, handle.schema().arguments().size());
-    if (mode == Mode::Native && record(launch_of(op_, arguments), pass_on)) return;
+    if (mode == Mode::Native && record(arguments, pass_on)) return;
     const Nested nested(Nesting::InPython);
     in_python_.callBoxed(handle, keys, stack);
   }
 
  private:
   // Whether it has made the call.
-  static bool record(std::optional<Launch> launch, const auto& pass_on) {
-    if (!launch) return false;
+  bool record(c10::ArrayRef<c10::IValue> arguments, const auto& pass_on) const {
     const Nested nested(Nesting::InNative);
     Page* page = nullptr;
     Call* call = nullptr;
-    if (!has_only_masks(*launch)) {
+    bool is_for_python = false;
+    // The launch ends with this step, since some kernels look at how many hold a tensor.
+    succeeds([&] {
+      const std::optional<Launch> launch = launch_of(op_, arguments);
+      is_for_python = !launch;
+      if (is_for_python || has_only_masks(*launch)) return;
       const py::gil_scoped_acquire gil;
       page = ledger->page_for(launch->device);
-      if (page == nullptr) return false;
-      call = ledger->open(*launch, *page);
-    }
-    launch.reset();  // Some kernels look at how many hold a tensor.
+      is_for_python = page == nullptr;
+      if (page != nullptr) call = ledger->open(*launch, *page);
+    });
+    if (is_for_python) return false;
     if (call == nullptr) {
       pass_on();
       return true;
@@ -109,8 +135,9 @@ class Watched final : public c10::OperatorKernel {
     if (!enter(*call, *page)) return false;
     try {
       pass_on();
-      call->ended = page->prepare_rescue();  // The closing mark vouches for the result.
-    } catch (const std::exception&) {
+      // The closing mark vouches for the result.
+      succeeds([&] { call->ended = page->prepare_rescue(); });
+    } catch (...) {
       page->lane.leave();
       throw;
     }
@@ -126,7 +153,7 @@ class Watched final : public c10::OperatorKernel {
       page.calls.pop_back();
     };
     try {
-      call.started = page.prepare_rescue();
+      succeeds([&] { call.started = page.prepare_rescue(); });
     } catch (const py::error_already_set&) {  // A signal's handler has raised.
       withdraw();
       throw;

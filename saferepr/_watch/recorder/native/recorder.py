@@ -38,7 +38,7 @@ class NativeRecorder:
         return sorted([*self._module.calls(), *self._python.calls()], key=lambda call: call.order)
 
     def marked_places(self) -> set[Location]:
-        own = {Location.at(code, offset) for code, offset in self._module.places()}
+        own = {Location.at(code.get(), offset) for code, offset in self._module.places()}
         return own | self._python.marked_places()
 
 

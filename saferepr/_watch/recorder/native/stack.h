@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <unordered_map>
 
 #include "notes.h"
@@ -16,14 +17,17 @@ enum class Role : uint8_t { Hidden = 1, Shown, ModuleCall, Checkpoint, Launcher,
 struct FramePlan {
   explicit FramePlan(const py::object& plan)
       : code(plan.attr("code")),
-        module_globals(plan.attr("module_globals")),
+        original_code(code.attr("original")),
+        module(plan.attr("module")),
         names(plan.attr("variables").attr("names")),
         places(plan.attr("variables").attr("places").cast<decltype(places)>()),
+        globals_id(plan.attr("globals_id").cast<uintptr_t>()),
         role(static_cast<Role>(plan.attr("role").cast<int>())) {}
 
-  py::object code, module_globals;
+  py::object code, original_code, module;  // The last two are weak references.
   py::list names;
   std::optional<std::vector<size_t>> places;  // Without them, the variables go by their names.
+  uintptr_t globals_id;
   Role role;
 };
 
@@ -75,7 +79,7 @@ class StackNoter {
     for (const auto& [plan, offset, first_note, has_module_globals] : stack.frames) {
       frames.append(python_.attr("frame")(plan->code, offset, plan->names,
                                           from(first_note, plan->names.size()),
-                                          has_module_globals ? plan->module_globals : py::none()));
+                                          has_module_globals ? plan->module : py::none()));
     }
     for (const auto& [first_note, inner_frames] : stack.module_calls) {
       module_calls.append(python_.attr("module_call")(*from(first_note, 3), inner_frames));
@@ -119,7 +123,8 @@ class StackNoter {
       if (plan->role == Role::Launcher) return;
       walk.stack.in_checkpoint |= plan->role == Role::Checkpoint;
       if (plan->role == Role::Shown) {
-        const bool has_module_globals = globals_of(frame).is(plan->module_globals);
+        const bool has_module_globals =
+            reinterpret_cast<uintptr_t>(globals_of(frame).ptr()) == plan->globals_id;
         walk.stack.frames.push_back({plan, offset_of(frame), notes.size(), has_module_globals});
         note_variables(frame, *plan, notes);
       } else if (plan->role == Role::ModuleCall && !plan->names.empty()) {
@@ -131,10 +136,13 @@ class StackNoter {
 
   std::shared_ptr<const FramePlan> plan_of(py::handle frame) {
     const py::object code = owned(PyFrame_GetCode(raw(frame)));
-    if (const auto known = plans_.find(code.ptr()); known != plans_.end()) return known->second;
+    const auto known = plans_.find(code.ptr());
+    if (known != plans_.end() && referent_of(known->second->original_code).is(code)) {
+      return known->second;
+    }
     auto plan = std::make_shared<const FramePlan>(python_.attr("plan_for")(frame));
     if (plans_.size() > kMostPlans) std::exchange(plans_, {});
-    plans_.insert({code.ptr(), plan});
+    std::exchange(plans_[code.ptr()], plan);
     return plan;
   }
 
@@ -154,18 +162,31 @@ class StackNoter {
     return words[first_slot_ + place];
   }
 
+  // `exec` takes any mapping, whose methods would be the user's code.
   static py::object look_up(py::handle variables, py::handle name) {
-    py::object value = owned(PyDict_CheckExact(variables.ptr())
-                                 ? Py_XNewRef(PyDict_GetItemWithError(variables.ptr(), name.ptr()))
-                                 : PyObject_GetItem(variables.ptr(), name.ptr()));
+    py::object value;
+    if (PyDict_Check(variables.ptr())) {
+      value = owned(Py_XNewRef(PyDict_GetItemWithError(variables.ptr(), name.ptr())));
+    } else if (std::string_view(Py_TYPE(variables.ptr())->tp_name) == "FrameLocalsProxy") {
+      value = owned(PyObject_GetItem(variables.ptr(), name.ptr()));
+    }
     if (!value) PyErr_Clear();
     return value;
   }
 
-  // Autograd's threads have no stack: this is that of the one thread that waits for them.
+  // Before Python 3.11.12, a collection in the midst of this can deadlock.
+  py::dict top_frames() const {
+    const bool was_collecting = PyGC_Disable() != 0;
+    PyObject* const frames = PyObject_CallNoArgs(current_frames_.ptr());
+    if (was_collecting) PyGC_Enable();
+    if (frames == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::dict>(frames);
+  }
+
+  // The top frame of the one thread that waits for autograd, whose own threads have none.
   py::object waiting_for_backward(py::handle own) {
     py::object found;
-    for (const auto& [thread, top] : py::dict(current_frames_())) {
+    for (const auto& [thread, top] : top_frames()) {
       if (top.is(own) || plan_of(top)->role != Role::WaitsForBackward) continue;
       if (found) return {};
       found = py::reinterpret_borrow<py::object>(top);

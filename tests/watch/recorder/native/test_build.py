@@ -5,10 +5,9 @@ import shutil
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT
+from support import ROOT, forking
 from support.debuggers import debug, run_to_line
 
 from saferepr._watch.recorder.native.build import Build
@@ -33,7 +32,7 @@ class Machine:
     def __init__(self, programs, monkeypatch):
         self.programs, self.folder = programs, programs.folder
         self.script = programs.write(PROGRAM)
-        library = Build().load().__file__
+        library = forking.call(lambda: Build().load().__file__)
         compiler = programs.write(COMPILER.format(folder=self.folder, library=library), "cxx", "")
         compiler.chmod(0o755)
         (self.folder / "runs").touch()
@@ -42,12 +41,13 @@ class Machine:
         monkeypatch.delenv("SAFEREPR_RECORDER")
 
     def run(self, **env):
-        done = self.programs.python(self.script, **env)
+        done = self.programs.saferepr("run", self.script, **env)
         assert done.status == 0, done.err
         return done.out.strip(), done.err
 
     def recorder_row(self):
-        lines = self.programs.saferepr("doctor").out.splitlines()
+        # Without IPC the doctor spares itself its longest checks.
+        lines = self.programs.saferepr("doctor", CUDARIG_IPC="0").out.splitlines()
         return next(line for line in lines if line.startswith("  recorder"))
 
     def compilers(self):
@@ -67,8 +67,7 @@ def machine(programs, monkeypatch):
 
 def test_one_of_many_ranks_builds_in_the_background_for_the_next_run(machine):
     (hold := machine.folder / "hold").touch()
-    with ThreadPoolExecutor() as ranks:
-        assert list(ranks.map(lambda _: machine.run(), range(3))) == [("python", "")] * 3
+    assert [machine.run() for _ in range(3)] == [("python", "")] * 3
     hold.unlink()
     machine.wait_for_builds()
     assert machine.run() == ("native", "")
@@ -102,6 +101,18 @@ def test_a_failure_is_remembered_until_the_doctor_tries_again(machine, flaw, rea
     assert machine.recorder_row().split() == ["recorder", "native"]
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[:-1] + b"?"])
+def test_a_damaged_build_is_never_loaded_and_is_built_again(machine, damage):
+    Build().run(in_background=False)
+    [library] = machine.folder.glob("cache/saferepr/*/recorder.so")
+    library.write_bytes(damage(library.read_bytes()))
+    (hold := machine.folder / "hold").touch()
+    assert machine.run() == ("python", "")
+    hold.unlink()
+    machine.wait_for_builds()
+    assert (machine.run(), len(machine.compilers())) == (("native", ""), 2)
+
+
 def test_a_build_of_other_sources_is_not_loaded(machine):
     Build().run(in_background=False)
     assert machine.run() == ("native", "")
@@ -109,7 +120,7 @@ def test_a_build_of_other_sources_is_not_loaded(machine):
     with open(machine.folder / "saferepr/_watch/recorder/native/marks.h", "a") as source:
         source.write("// A later release has this line.\n")
     (machine.folder / "fail").touch()
-    assert machine.run() == ("python", "")
+    assert machine.programs.python(machine.script).out == "python\n"
 
 
 def test_without_a_compiler_python_records_and_says_so_only_if_native_was_asked_for(machine):

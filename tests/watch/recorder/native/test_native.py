@@ -12,6 +12,7 @@ import torch
 from support.faults import cuda
 
 import saferepr
+from saferepr._watch.recorder.native import bridge
 from saferepr._watch.recorder.native.build import compiler_flags
 
 pytestmark = [pytest.mark.cuda, pytest.mark.native]
@@ -26,6 +27,27 @@ def test_an_extension_can_index_on_worker_threads_while_it_holds_the_gil(tmp_pat
     cuda([1])
     torch.set_num_threads(2)
     assert ctypes.PyDLL(library).sum_of_lookups(ctypes.c_int64(100)) == 4950
+
+
+def test_no_call_on_the_cpu_enters_python():
+    saferepr.install()
+    cuda([1])
+    entered, tables = [], [torch.ones(2, device=name) for name in ("cpu", "meta")]
+    index = torch.tensor([1])
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code.co_filename))
+    for table in tables:
+        table.index_select(0, index.to(table.device))
+    sys.setprofile(None)
+    assert [file for file in entered if file.startswith(saferepr.__path__[0])] == []
+
+
+def test_an_error_in_cpp_is_logged_and_the_call_goes_ahead(monkeypatch):
+    monkeypatch.delenv("SAFEREPR_DEBUG")
+    monkeypatch.setattr(bridge.Bridge, "kind_of", staticmethod(str))  # C++ cannot cast its answer.
+    saferepr.install()
+    table = cuda([4, 5])
+    assert table[cuda([1])].item() == 5
+    assert "watching operators: RuntimeError" in Path("state/errors.log").read_text()
 
 
 def test_no_reference_to_a_variable_is_leaked():
