@@ -64,7 +64,7 @@ def test_a_trainer_step(programs):
     )
     assert (diagnosis["value"], diagnosis["module"]) == (77, "transformer.wte")
     assert diagnosis["records"] == [2] and diagnosis["counters"]["step"] == 2
-    assert "data[2], the training set" in report
+    assert "data[2], in the training set" in report
     assert "step = 2" in report and "input_ids[0, 0:3] = [7, 77, 9]" in report, report
     assert (diagnosis["dataset"], diagnosis["variable"]) == ("data", None)
 
@@ -144,7 +144,7 @@ def test_a_lightning_training_step(programs):
         """,
     )
     assert (diagnosis["value"], diagnosis["records"]) == (3, [4]) and "batch_idx = 2" in report
-    assert "data[4], the training set" in report, report
+    assert "data[4], in the training set" in report, report
     assert replay["start"] == "frame" and "= [3, 1]" in report, report
 
 

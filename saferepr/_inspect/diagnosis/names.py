@@ -30,11 +30,7 @@ class Frames:
         user = users_location([scope.location for scope in scopes])
         # This is the depth of the frame whose line the report quotes.
         self.user = max((n for n, s in enumerate(scopes) if s.location is user), default=-1)
-        self._scripts = {
-            scope.code.co_filename: depth
-            for depth, scope in enumerate(scopes)
-            if scope.code.co_name == "<module>"
-        }
+        self._scripts = [n for n, scope in enumerate(scopes) if scope.code.co_name == "<module>"]
         self._variables: dict[int, dict[str, object]] = {}
 
     def users(self) -> list[int]:
@@ -74,7 +70,7 @@ class Frames:
             return ""
         if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             theirs = user.variables
-        elif is_global and user.code.co_filename == home.code.co_filename:
+        elif is_global and _share_globals(user, home):
             return ""
         else:
             theirs = user.globals or {}
@@ -83,7 +79,15 @@ class Frames:
         return "" if _is_same(theirs[name], home.variables.get(name)) else None
 
     def _script_of(self, depth: int) -> int | None:
-        return self._scripts.get(self.scopes[depth].code.co_filename)
+        """The depth of the top-level code whose variables are the frame's globals."""
+        sharing = (n for n in self._scripts if _share_globals(self.scopes[n], self.scopes[depth]))
+        return max((n for n in sharing if n <= depth), default=None)
+
+
+def _share_globals(one: Scope, other: Scope) -> bool:
+    """A notebook's cells are files of their own, with one namespace."""
+    is_one_namespace = one.globals is other.globals and one.globals is not None
+    return is_one_namespace or one.code.co_filename == other.code.co_filename
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -100,11 +104,13 @@ def is_data(value: object) -> bool:
     return any(is_a(leaf, torch.Tensor, View) for leaf in leaves(value))
 
 
-def _inside(value: Any, most: int) -> list[Member]:
-    if is_a(value, torch.Tensor, View):
-        return []
+def _held_by(value: Any, most: int) -> list[Member]:
+    return [] if is_a(value, torch.Tensor, View, types.FunctionType) else members(value, most)
+
+
+def _held_or_captured_by(value: Any, most: int) -> list[Member]:
     if type(value) is not types.FunctionType:
-        return members(value, most)
+        return _held_by(value, most)
     # A function's closure and the globals that it names go by their own names.
     code, found = value.__code__, [(name, item) for _, name, item in closure_of(value)]
     if owner_of(code.co_filename) is Owner.USER:
@@ -117,9 +123,20 @@ def _as_variable(path: str, function: object, name: str) -> str:
 
 
 def tensors_in(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, torch.Tensor | View]]:
-    """Each tensor or View under the named roots, once, by its shortest path."""
-    for reached in Walk(_inside).under((name, plain(value)) for name, value in roots):
-        if is_a(reached.value, torch.Tensor, View):
+    """Each tensor or View under the named roots, once, also those that a function has captured."""
+    return _of_kind(Walk(_held_or_captured_by), roots, (torch.Tensor, View))
+
+
+def paths_to(roots: Iterable[tuple[str, object]], *kinds: type) -> Iterator[tuple[str, Any]]:
+    """Each object of these kinds, by the shortest expression that is valid where the roots are."""
+    return _of_kind(Walk(_held_by), roots, kinds)
+
+
+def _of_kind(
+    walk: Walk, roots: Iterable[tuple[str, object]], kinds: tuple[type, ...]
+) -> Iterator[tuple[str, Any]]:
+    for reached in walk.under((name, plain(value)) for name, value in roots):
+        if is_a(reached.value, *kinds):
             yield reached.path, reached.value
 
 

@@ -84,7 +84,7 @@ def device_error(error: BaseException | None) -> BaseException | None:
 
 
 def mismatch_error(error: BaseException | None) -> BaseException | None:
-    """A launcher's own error may quote that of a worker, but is of another class."""
+    """Torch's error for a device mismatch. A launcher may quote one, in another class."""
     torchs = (cause for cause in causes(error) if isinstance(cause, RuntimeError))
     return next((cause for cause in torchs if _MISMATCH.search(message_of(cause))), None)
 
@@ -147,7 +147,7 @@ def _passed_through(traceback: TracebackType | None, frame: FrameType) -> bool:
 
 
 def _is_calling_saferepr(frame: FrameType) -> bool:
-    """False at a debugger's stop, where the debugger's frames lie between."""
+    """Whether the frame itself is calling saferepr. At a stop, a debugger's frames lie between."""
     return any(at.frame is frame for at in _program(_callers(inspect.currentframe())))
 
 

@@ -90,7 +90,7 @@ def _picked(indices: Any, keys: list[Key] | None) -> list[Key] | None:
 
 
 def _is_array(value: Any) -> bool:
-    """Whether it is a plain tensor on the CPU or a plain NumPy array, of at most one dimension."""
+    """Whether the value is a plain CPU tensor or NumPy array, of at most one dimension."""
     if type(value) is torch.Tensor:
         return value.is_cpu and value.layout == torch.strided and value.ndim <= 1
     numpy = sys.modules.get("numpy")

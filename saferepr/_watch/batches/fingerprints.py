@@ -99,7 +99,7 @@ def _parts_of(value: object, most: int) -> list[Member]:
 
 
 def _fields_of(value: object, most: int) -> list[Member]:
-    """A long sequence is one field's data, and not a tuple of fields."""
+    """A record's members. A long sequence has none: it is one field's data."""
     if len(items_of(value, _LONGEST_TUPLE_OF_FIELDS + 1) or ()) > _LONGEST_TUPLE_OF_FIELDS:
         return []
     if type(value) is list and value and id(type(value[0])) in _NUMBERS:
@@ -108,7 +108,7 @@ def _fields_of(value: object, most: int) -> list[Member]:
 
 
 def _run(value: object) -> object:
-    """A walk passes over a number, so it is given a run of one."""
+    """A number as a list of one, since a walk passes over numbers. Anything else as it is."""
     return [value] if id(type(value)) in _NUMBERS else value
 
 

@@ -50,7 +50,7 @@ class _Drawings(weakref.WeakKeyDictionary[object, _Drawing]):
 
 
 def start() -> None:
-    """The hooks are never undone, since a running loader's batches must still be unwrapped."""
+    """Hook the loaders for good, since a running one's batches must still be unwrapped."""
     private: Any = dataloader
     alone, with_workers = _iterator_classes()
     _patches.wrap(alone, "_next_data", functools.partial(followed_by, _note_batch))
@@ -67,7 +67,7 @@ def _iterator_classes() -> tuple[type, type]:
 
 
 def _is_watched(iterator: object) -> bool:
-    """A subclass may hand out its batches in another way."""
+    """Whether an iterator's batches are noted. A subclass may hand them out in another way."""
     return session.settings.watches and any(type(iterator) is cls for cls in _iterator_classes())
 
 

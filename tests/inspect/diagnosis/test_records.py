@@ -201,3 +201,33 @@ def test_a_batch_is_not_blamed_for_weights_that_were_nan_before_it():
 
     found = diagnosis_after(([x.cuda()] for x, _ in DataLoader(labelled(), 8)), sample).to_dict()
     assert found["records"] is None and found["hint"].startswith("model.bias already holds NaN")
+
+
+def with_an_earlier_batch(batches):
+    for step, (x, y) in enumerate(batches):
+        x, y = x.cuda(), y.cuda()
+        if step == 0:
+            first = y
+        F.cross_entropy(x, first + 10 * (step == 2)).item()
+
+
+def with_random_labels(batches):
+    for x, y in batches:
+        x, y = x.cuda(), y.cuda()
+        F.cross_entropy(x, torch.randint(10, 12, (len(y),), device=y.device)).item()
+
+
+def with_a_counter(batches):
+    step = 0
+    for x, y in batches:
+        x, y = x.cuda(), y.cuda()
+        x[torch.arange(8).cuda(), y + 10 * (step == 2)] = 1
+        step += 1  # noqa: SIM113
+
+
+def test_a_computed_operand_gets_a_batch_only_if_the_source_shows_that_it_came_from_it():
+    saferepr.install("guard")
+    expected = {with_an_earlier_batch: None, with_random_labels: None}
+    for train, records in (expected | {with_a_counter: list(range(16, 24))}).items():
+        loader = DataLoader(labelled(), 8)
+        assert diagnosis_after([[loader]], train).to_dict()["records"] == records, train

@@ -130,7 +130,7 @@ def _notes(
 
 
 def _as_fact(variable: GuiltyVariable | None) -> VariableDict | None:
-    """The name of a model's argument is no expression of the user's."""
+    """The key `variable`. The name of a model's argument is no expression of the user's."""
     if variable is None or variable.suspect.is_argument:
         return None
     return {"name": variable.suspect.name, "position": variable.position}

@@ -19,15 +19,20 @@ from saferepr._watch.recorder.stack import STEP_NAMES
 def counters_by_frame(scopes: list[Scope]) -> list[dict[str, int]]:
     """Each frame's counters as they were at the call, outermost first."""
     found, is_in_librarys_loop, is_called_by_library = [], False, False
+    latest: dict[str, int] = {}
     for scope in scopes:
         is_statement = scope.code.co_name == "<module>" or not scope.code.co_name.startswith("<")
         trail = trail_to(scope.location) if is_statement else ()
         names = [name for name in _candidates(trail) if _counts_here(name, trail)]
         # A framework's loop may be an object, whose counter its methods pass on to the user's.
         if trail and is_in_librarys_loop and is_called_by_library:
-            names += [name for name in STEP_NAMES if _is_handed_down(name, scope, trail)]
+            # A library's frame need not repeat what one of its callers shows.
+            shown = {} if scope.location.is_users else latest
+            new = [n for n in STEP_NAMES if shown.get(n) is not scope.variables.get(n)]
+            names += [name for name in new if _is_handed_down(name, scope, trail)]
         values = {name: scope.variables.get(name) for name in names}
         found.append({name: value for name, value in values.items() if type(value) is int})
+        latest |= found[-1]
         is_called_by_library = not scope.location.is_users
         is_in_librarys_loop = is_called_by_library and (
             is_in_librarys_loop or bool(loops_in(trail))

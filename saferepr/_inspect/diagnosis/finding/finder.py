@@ -26,7 +26,7 @@ _BUSY_SECONDS = 2.0
 
 @dataclass
 class _Latest:
-    """A fault surfaces once, however many errors follow it."""
+    """The latest diagnosis of the fault, which surfaces once however many errors follow."""
 
     evidence: Evidence | None = None
     surfaced: Location | None = None

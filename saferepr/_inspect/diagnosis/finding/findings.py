@@ -17,7 +17,7 @@ from saferepr._inspect.diagnosis.finding.suspects import Suspect, suspects_by_fr
 from saferepr._inspect.diagnosis.finding.weights import BadWeight, Weights, inspect_weights
 from saferepr._inspect.diagnosis.flow.lineage import Lineage
 from saferepr._inspect.diagnosis.flow.operands import Operands, lineage_of_operand, operands_at
-from saferepr._inspect.diagnosis.names import Frames, named_at, tensors_in
+from saferepr._inspect.diagnosis.names import Frames, named_at, paths_to
 from saferepr._inspect.diagnosis.records.naming import Name, name_of
 from saferepr._inspect.diagnosis.records.tracing import Records, Tracer
 from saferepr._inspect.diagnosis.wording.index_hints import NAN_AS_INTEGER
@@ -44,18 +44,20 @@ class Findings:
 
 def findings_about(culprit: Culprit, frames: Frames, modules: list[ModuleCall]) -> Findings:
     found, breach, lineage, weights = Findings(), culprit.breach, None, Weights()
-    requirement = breach.requirement
+    requirement, operator = breach.requirement, culprit.call.operator.rule.name
     with contained("reading the source"):
-        found.operands = operands_at(frames, requirement.operand, modules)
+        found.operands = operands_at(frames, operator, requirement.operand, modules)
         lineage = lineage_of_operand(frames, found.operands, modules, requirement.is_index)
     with contained("the report's variables"), plain_torch():
         found.suspects = list(suspects_by_frame(frames, modules))
         found.variable = guilty_variable(
             breach, found.suspects, lambda each: _may_be_read(each, found.operands, frames)
         )
-        if requirement.is_index and culprit.call.operator.rule.name not in _WITHOUT_INDEXED:
+        if requirement.is_index and operator not in _WITHOUT_INDEXED:
             found.indexed = indexed = _indexed_tensor(culprit.call)
-            found.indexed_name = _name_of(indexed, found.operands, frames) if indexed else None
+            found.indexed_name = (
+                _name_of(indexed, found.operands, frames, modules) if indexed else None
+            )
     with contained(RECORDS.title), plain_torch():
         tracer = Tracer(frames, [each for frame in found.suspects for each in frame], lineage)
         found.records = tracer.holding(breach, found.variable)
@@ -72,7 +74,7 @@ def findings_about(culprit: Culprit, frames: Frames, modules: list[ModuleCall]) 
 def _weights_behind(
     breach: Breach, frames: Frames, modules: list[ModuleCall], lineage: Lineage | None
 ) -> Weights:
-    """Reading every weight takes time, so it is done only for a value that they could explain."""
+    """The state of the weights, which are read only for a value that they could explain."""
     if math.isfinite(breach.value) and breach.value not in NAN_AS_INTEGER:
         return Weights(are_sound=True)
     return inspect_weights(frames, modules, lineage.modules if lineage else [])
@@ -97,13 +99,19 @@ def _view_of(value: object) -> View | None:
     return value if isinstance(value, View) else None
 
 
-def _name_of(indexed: View, operands: Operands, frames: Frames) -> str | None:
+def _name_of(
+    indexed: View, operands: Operands, frames: Frames, modules: list[ModuleCall]
+) -> str | None:
     """The user's name for the indexed tensor, or else its text in the innermost quoted line."""
     if frames.scopes and indexed.address:
         named = named_at(frames.scopes[frames.user].location, frames.variables(frames.user))
-        for name, tensor in tensors_in(named.items()):
-            if (view := _view_of(tensor)) and replace(
-                view, requires_grad=indexed.requires_grad
-            ) == indexed:
-                return name
+        # A tied weight has several names, and the clearest goes through the running module.
+        running = [call.module for call in modules[-1:]]
+        paths = paths_to(named.items(), torch.nn.Module) if running else ()
+        nearest = [(name, module) for name, module in paths if module is running[0]]
+        for roots in (nearest, named.items()):
+            for name, tensor in paths_to(roots, torch.Tensor, View):
+                view = _view_of(tensor)
+                if view and replace(view, requires_grad=indexed.requires_grad) == indexed:
+                    return name
     return ast.unparse(operands.indexed) if operands.indexed and operands.is_whole else None

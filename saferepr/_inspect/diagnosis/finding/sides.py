@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import types
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from saferepr._base.places import Owner
 from saferepr._base.source_code import expression_at, is_path, root_of
 from saferepr._base.text import one_line
 from saferepr._base.walking import attributes_of, is_a, items_of, pairs_of
-from saferepr._inspect.diagnosis.names import follow, named_at, tensors_in
+from saferepr._inspect.diagnosis.names import follow, named_at, paths_to
 from saferepr._inspect.diagnosis.target import Position
 
 _DEVICE = re.compile(r"\b(cpu|cuda:\d+)\b")
@@ -88,8 +89,9 @@ def _sides_for(node: ast.expr, variables: dict[str, object]) -> list[Side]:
     if not is_path(node):
         return [Side(text, None)]
     _, value, is_whole = follow(node, variables)
-    if not is_whole:  # It may be a property's result, but a module of Python's has no tensor.
-        return [] if is_a(variables.get(root_of(node) or ""), type(ast)) else [Side(text, None)]
+    if not is_whole:  # It may be a property's result, but no tensor is looked for in a namespace.
+        is_namespace = is_a(variables.get(root_of(node) or ""), types.ModuleType, type)
+        return [] if is_namespace else [Side(text, None)]
     holder = follow(node.value, variables).value if isinstance(node, ast.Attribute) else None
     is_plain = is_a(holder, torch.nn.Module) and getattr(node, "attr", "") in attributes_of(holder)
     items = items_of(value, _MOST_ITEMS) if is_a(value, list, tuple) else None
@@ -110,11 +112,11 @@ def _users_names(positions: list[Position], user: int) -> dict[int, str]:
         for node, value in _arguments_given(call, inner):
             names[id(value)] = one_line(ast.unparse(node), _LONGEST_TEXT)
     named = named_at(at.location, _variables_of(at))
-    return {id(tensor): name for name, tensor in tensors_in(named.items())} | names
+    return {id(tensor): name for name, tensor in paths_to(named.items(), torch.Tensor)} | names
 
 
 def _arguments_given(call: ast.Call, inner: Position) -> list[tuple[ast.expr, object]]:
-    """Only a module's call is known to leave its arguments as they came."""
+    """Each argument's expression and value. Only a module's call is known to keep the values."""
     variables = inner.variables
     is_module = inner.owner is Owner.TORCH and is_a(variables.get("self"), torch.nn.Module)
     given, keywords = items_of(variables.get("args")), pairs_of(variables.get("kwargs"))

@@ -10,7 +10,7 @@ import torch
 
 from saferepr._base.views import View
 from saferepr._base.walking import is_a
-from saferepr._inspect.diagnosis.names import Frames, is_data, named_at, tensors_in
+from saferepr._inspect.diagnosis.names import Frames, is_data, named_at, paths_to
 from saferepr._inspect.evidence import sources
 from saferepr._inspect.evidence.recall import ModuleCall, plain
 from saferepr._watch.recorder.notes import Container
@@ -76,7 +76,9 @@ def _readable(path: str, held: object, now: object) -> Iterator[tuple[str, View,
     # An object that is only being called, such as a model, is not searched.
     if not (is_data(held) or is_a(held, dict, list, tuple)):
         return
-    for name, value in itertools.islice(tensors_in([(path, held)]), _MOST_IN_A_FRAME):
+    for name, value in itertools.islice(
+        paths_to([(path, held)], torch.Tensor, View), _MOST_IN_A_FRAME
+    ):
         if isinstance(value, View) and value.device.type == "cpu":
             value = _still_there(value, now)
         if isinstance(value, View):
@@ -92,9 +94,7 @@ def _readable(path: str, held: object, now: object) -> Iterator[tuple[str, View,
 
 
 def _still_there(view: View, now: object) -> torch.Tensor | View:
-    """The CPU's memory does not freeze, so its present values count only where they match."""
+    """The CPU tensor that a view was noted from, if the variable still holds it, else the view."""
     holders = [] if is_a(now, torch.nn.Module) else [("", now)]
-    for _, tensor in itertools.islice(tensors_in(holders), _MOST_IN_A_FRAME):
-        if isinstance(tensor, torch.Tensor) and View.of(tensor) == view:
-            return tensor
-    return view
+    held = itertools.islice(paths_to(holders, torch.Tensor), _MOST_IN_A_FRAME)
+    return next((tensor for _, tensor in held if View.of(tensor) == view), view)

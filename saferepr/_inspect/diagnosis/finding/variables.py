@@ -26,7 +26,7 @@ def _data(variables: dict[str, object]) -> dict[str, object]:
 
 
 def at_culprit(diagnosis: Diagnosis | None) -> list[Variables]:
-    """Outermost first. A library's call of the model shows the arguments that it passed."""
+    """The frames at the culprit, outermost first. A library's shows what it gave the model."""
     if not (noted := call_of(diagnosis)):
         return []
     scopes = scopes_of(noted)

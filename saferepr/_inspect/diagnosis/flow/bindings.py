@@ -28,7 +28,7 @@ class Binding:
     trail: Trail  # It ends in the statement that binds.
     target: ast.expr  # This is the variable, or the part of it that is written in place.
     is_in_place: bool
-    is_carried: bool = False  # It was made in an earlier turn of a loop.
+    is_carried: bool = False  # It may have been made in an earlier turn of a loop.
 
     @property
     def statement(self) -> Any:
@@ -63,7 +63,9 @@ def reaching(name: str, trail: Trail) -> Reaching:
             return Reaching(found + carried, False)
         elif isinstance(parent, LOOPS):
             later = (b for each in block[place:] for b in bindings_within(name, (*outer, each)))
-            carried += [replace(each, is_carried=True) for each in later]
+            # What this turn may have skipped, an earlier one may have bound.
+            carried += [replace(each, is_carried=True) for each in (*found, *later)]
+            found = []
     return Reaching(found + carried, True)
 
 

@@ -132,7 +132,7 @@ class _Tracer:
         for binding in found.bindings:
             texts = sorted(map(ast.unparse, (path, _without_index(binding.target))), key=len)
             if texts[1].startswith(texts[0]):
-                self._found.is_complete &= not binding.is_carried
+                self._found.is_complete &= type(value) is int or not binding.is_carried
                 self._trace_binding(binding, at._replace(trail=binding.trail, hidden=frozenset()))
         if found.may_be_from_entry:
             self._trace_entry(name, path, at)
@@ -188,12 +188,21 @@ class _Tracer:
         elif name not in _parameters_of(code):
             self._found.is_complete &= not code.co_name.startswith("<")
         elif at.depth and scopes[at.depth - 1].location.is_users:
-            call = expression_at(scopes[at.depth - 1].location)
-            self._found.is_complete &= isinstance(call, ast.Call)
-            for argument in _arguments_for(name, code, call) if isinstance(call, ast.Call) else ():
+            call = _call_of(code, expression_at(scopes[at.depth - 1].location))
+            self._found.is_complete &= call is not None
+            for argument in _arguments_for(name, code, call) if call else ():
                 self.trace_in_frame(at.depth - 1, argument, at.counts_sizes)
         elif name != "self":
             self._found.draws.add(Draw(at.depth, None))
+
+
+def _call_of(code: Any, running: ast.AST | None) -> ast.Call | None:
+    """The call that entered a function. Without columns, it must be the only one of that name."""
+    if isinstance(running, ast.Call) or running is None:
+        return running
+    calls = [node for node in ast.walk(running) if isinstance(node, ast.Call)]
+    named = [call for call in calls if name_called(call) == code.co_name] or calls
+    return named[0] if len(named) == 1 else None
 
 
 def _parameters_of(code: Any) -> list[str]:

@@ -33,18 +33,31 @@ _KEYWORDS = {"indices": "input", "indexed": "weight"}
 
 @dataclass(frozen=True)
 class Operands:
-    """Each is None unless the innermost frame's expression shows it."""
+    """Parts of the innermost frame's expression. A part that it does not show is None."""
 
     bad: ast.expr | None = None
     indexed: ast.expr | None = None
     is_whole: bool = True  # Torch first applies an integer or a slice that stands beside an index.
 
 
-def operands_at(frames: Frames, operand: str, modules: list[ModuleCall]) -> Operands:
+def operands_at(frames: Frames, operator: str, operand: str, modules: list[ModuleCall]) -> Operands:
     """The operands in the innermost line. `operand` is the rule's name for the bad one."""
-    node = expression_at(frames.scopes[-1].location) if frames.scopes else None
-    targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-    node = targets[0] if len(targets) == 1 and isinstance(targets[0], ast.Subscript) else node
+    if not frames.scopes or (node := expression_at(frames.scopes[-1].location)) is None:
+        return Operands()
+    # Without columns, or in an assignment to an element, the statement may have one part that fits.
+    is_exact = frames.scopes[-1].location.columns and isinstance(node, ast.expr)
+    parts = [node] if is_exact else [each for each in ast.walk(node) if not is_path(each)]
+    kind = ast.Subscript if operator in ("index", "index_put") else ast.Call
+    fitting = [each for each in parts if isinstance(each, kind)]
+    if operator == "index_put":
+        fitting = [each for each in fitting if isinstance(getattr(each, "ctx", None), ast.Store)]
+    found = [each for part in fitting if (each := _operands_of(part, frames, operand, modules)).bad]
+    return found[0] if len(found) == 1 else Operands()
+
+
+def _operands_of(
+    node: ast.AST, frames: Frames, operand: str, modules: list[ModuleCall]
+) -> Operands:
     if isinstance(node, ast.Subscript):
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
         is_whole = all(
@@ -75,6 +88,8 @@ def lineage_of_operand(
     # The operand was made out of sight, from anything that the call was given.
     if (node := expression_at(frames.scopes[depth].location)) is None:
         return None
+    if isinstance(node, (ast.Assign, ast.Return, ast.Expr)):  # Python has recorded no columns.
+        node = node.value or node
     found = replace(lineage_of(frames, depth, node), is_copy=False)
     if not found.draws and modules and modules[0].callers > depth + 1:
         return _of_models_arguments(modules)
@@ -92,7 +107,7 @@ def _of_models_arguments(modules: list[ModuleCall]) -> Lineage | None:
 
 
 def _index_in(index: ast.expr, operand: str) -> ast.expr:
-    """Of `x[rows, columns]`, the part that an operand such as `indices[1]` is, if that is plain."""
+    """The part of `x[rows, columns]` that an operand such as `indices[1]` is, or else both."""
     parts = index.elts if isinstance(index, ast.Tuple) else []
     place = operand.partition("[")[2].rstrip("]")
     is_plain = not any(isinstance(part, (ast.Constant, ast.UnaryOp, ast.Starred)) for part in parts)

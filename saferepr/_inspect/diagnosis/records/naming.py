@@ -47,7 +47,7 @@ def name_of(dataset: Identity, frames: Frames) -> Name | None:
 
 
 def _public_members(value: Any, most: int) -> list[Member]:
-    """Private attributes are left out, since they are mostly torch's or a library's."""
+    """An object's members but for private ones, which are mostly torch's or a library's."""
     if is_a(value, torch.Tensor, View, types.FunctionType):
         return []
     found = members(value, most)
@@ -57,7 +57,7 @@ def _public_members(value: Any, most: int) -> list[Member]:
 def record_row(records: Records, name: Name | None) -> Row:
     batch = records.batch
     words = f"the {batch.purpose} set" if batch.purpose else "the loader's data set"
-    remarks = (name.qualifier + (f", {words}" if batch.purpose else "")) if name else ""
+    remarks = (name.qualifier + (f", in {words}" if batch.purpose else "")) if name else ""
     dataset = name.expression + remarks if name else words
     if records.indices is None:
         return Row("record", _place_in_stream(records, dataset))

@@ -45,7 +45,7 @@ class _Match(NamedTuple):
 
 
 class Tracer:
-    """Use it with torch functions disabled."""
+    """Finds the records behind one culprit. Use it with torch functions disabled."""
 
     def __init__(self, frames: Frames, suspects: list[Suspect], operand: Lineage | None) -> None:
         self._frames, self._suspects, self._operand = frames, suspects, operand
@@ -151,7 +151,7 @@ def _is_telling(values: torch.Tensor) -> bool:
 
 
 def _narrowed(matches: list[_Match], values: torch.Tensor, is_bad: torch.Tensor) -> Records | None:
-    """Several batches can match, as in two epochs. Each then holds the same bad values."""
+    """The records in the matching batches. Several can match, as in two epochs."""
     places_by_batch: dict[Batch, set[int]] = {}
     for batch, place in matches:
         places_by_batch.setdefault(batch, set()).add(place)
