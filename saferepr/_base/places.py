@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import glob
+import importlib.util
 import itertools
 import linecache
 import os
@@ -13,10 +14,12 @@ import re
 import sys
 import sysconfig
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from types import CodeType
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
 from typing import TypedDict
 
 from saferepr._base.interrupts import ignoring, ours
@@ -55,6 +58,52 @@ class Cells:
 
 def cell_name(file: str) -> str | None:
     return session.part(Cells).name_of(file)
+
+
+@dataclass(frozen=True)
+class RunningSource:
+    """The file from which a module was loaded. `data` is None if that had already been edited."""
+
+    module: str
+    spec: weakref.ref[object] | None  # A module that is loaded again gets a new one.
+    data: bytes | None
+
+    @classmethod
+    def of(cls, module: str, data: bytes | None) -> RunningSource:
+        spec = _spec_of(module)
+        return cls(module, None if spec is None else weakref.ref(spec), data)
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        with ignoring(SyntaxError, ValueError):
+            text = importlib.util.decode_source(self.data or b"")
+            return [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
+        return []
+
+
+class RunningSources(dict[str, RunningSource]):
+    """The sources that `running_code.remember_sources` has read, by path."""
+
+    def of(self, file: str) -> RunningSource | None:
+        if (source := self.get(file)) is None:
+            return None
+        module = sys.modules.get(source.module)
+        is_loaded = type(module) is ModuleType and vars(module).get("__file__") == file
+        if is_loaded and (source.spec and source.spec()) is not _spec_of(source.module):
+            return None
+        return source
+
+
+def _spec_of(name: str) -> object:
+    module = sys.modules.get(name)
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    return spec if type(spec) is ModuleSpec else None
+
+
+def lines_of(file: str) -> list[str]:
+    """The lines that the program is running, which need not be those on the disk."""
+    source = session.part(RunningSources).of(file)
+    return source.lines if source else linecache.getlines(file)
 
 
 class Place(TypedDict):
@@ -166,7 +215,7 @@ class Location:
 
     @property
     def text(self) -> str:
-        return linecache.getline(self.file, self.line).rstrip()
+        return "".join(lines_of(self.file)[max(0, self.line - 1) : self.line]).rstrip()
 
     @property
     def short(self) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-import linecache
 import re
 import threading
 import warnings
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from saferepr._base.interrupts import ours
-from saferepr._base.places import Location
+from saferepr._base.places import Location, lines_of
 from saferepr._base.state import session
 
 # A trail is a module or a definition, and then statements of which each lies in the one before.
@@ -43,7 +42,7 @@ def parse(source: str) -> ast.Module | None:
 
 
 def source_of(file: str) -> str:
-    return "".join(linecache.getlines(file))
+    return "".join(lines_of(file))
 
 
 def covers(node: ast.AST, line: int) -> bool:
@@ -58,7 +57,7 @@ class _Trails:
 
 
 def _trail_in_file(location: Location) -> Trail:
-    lines, by_file = linecache.getlines(location.file), session.part(_Trails).by_file
+    lines, by_file = lines_of(location.file), session.part(_Trails).by_file
     if location.file not in by_file or by_file[location.file][0] is not lines:
         by_file[location.file] = lines, {None: (tree,) if (tree := parse("".join(lines))) else ()}
     known = by_file[location.file][1]

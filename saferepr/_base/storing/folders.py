@@ -30,7 +30,7 @@ def _can_be_written(folder: Path) -> bool:
 
 @functools.cache
 def _temporary_folder() -> Path:
-    """A replay runs a fault file's code, so no other user may be able to write in this folder."""
+    """A temporary folder that no other user can write in, since a replay runs a file's code."""
     import tempfile
 
     if sys.platform == "win32":  # There each user has a temporary folder of their own.

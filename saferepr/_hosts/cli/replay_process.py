@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import pdb
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -22,7 +24,14 @@ from saferepr._replay.faultfile.fault_file import FaultFile
 from saferepr._replay.run.child import RESULT
 from saferepr._replay.run.isolation.scratch import remove_folder
 from saferepr._replay.run.parent import Parent
-from saferepr._replay.run.result import Result, unsupported
+from saferepr._replay.run.result import (
+    Delivered,
+    Delivery,
+    Result,
+    as_sentence,
+    delivered,
+    unsupported,
+)
 
 if TYPE_CHECKING:
     from saferepr._replay.run.attempt import Attempt
@@ -45,7 +54,7 @@ class _ParentWatch(threading.Thread):
 
 
 def _leave(temporary: Path | None, status: int) -> NoReturn:
-    """Abruptly: the replayed code may have left threads and exit hooks behind."""
+    """Exits abruptly, since the replayed code may have left threads and exit hooks behind."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -58,6 +67,7 @@ def _leave(temporary: Path | None, status: int) -> NoReturn:
 def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoReturn:
     """`into` is the folder of a parent or an editor that waits for the result."""
     folder = (into or Path(tempfile.mkdtemp(prefix="saferepr-"))).resolve()
+    into = into and folder
     status, stdout = 1, sys.stdout
     try:
         if into:
@@ -75,16 +85,13 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
         sys.stdout = stdout
         status = int(result.outcome != "reproduced")
         can_stop = bool(attempt and attempt.loaded and _stops(attempt))
-        if into:
-            delivery = result.delivery(stops=can_stop, attached=attached and can_stop)
-            with written_atomically(folder / RESULT) as draft:
-                draft.file.write(json.dumps(delivery).encode())
+        _deliver(result.delivery(stops=can_stop, attached=attached and can_stop), into)
         if as_json:
             print(json.dumps(result.to_dict(), indent=2), flush=True)
         elif attached or not into:
             print_report(result)
         if search and attempt and can_stop and (attached or use_pdb):
-            _stop(search, attempt, use_pdb)
+            _stop(search, attempt, use_pdb, functools.partial(_tell_of_ending, into))
     except KeyboardInterrupt:
         status = 130
     except BaseException:
@@ -92,6 +99,20 @@ def run(file: FaultFile, into: Path | None, use_pdb: bool, as_json: bool) -> NoR
     file.close()
     untraced(debugger.disconnect)
     _leave(None if into else folder, status)
+
+
+def _deliver(delivery: Delivery, into: Path | None) -> None:
+    session.part(Delivered).latest = delivery
+    if into:
+        with written_atomically(into / RESULT) as draft:
+            draft.file.write(json.dumps(delivery).encode())
+
+
+def _tell_of_ending(into: Path | None, ending: str) -> None:
+    way_out = ". Continue or Stop leaves it" if session.has_debugger else ""
+    untraced(say, f"saferepr: {ending}{way_out}")
+    if delivery := delivered():
+        untraced(_deliver, {**delivery, "ending": as_sentence(ending)}, into)
 
 
 def _search(file: FaultFile, folder: Path) -> tuple[Search | None, Result, Attempt | None]:
@@ -109,7 +130,9 @@ def _stops(attempt: Attempt) -> bool:
     return bool(stack_of(attempt)) or attempt.start["kind"] == "frame"
 
 
-def _stop(search: Search, attempt: Attempt, use_pdb: bool) -> None:
+def _stop(
+    search: Search, attempt: Attempt, use_pdb: bool, on_ending: Callable[[str], None]
+) -> None:
     from saferepr._hosts.session import pdb_hook
     from saferepr._replay.run.live import LiveReplay
     from saferepr._replay.run.pdb_stops import PdbStops
@@ -117,8 +140,8 @@ def _stop(search: Search, attempt: Attempt, use_pdb: bool) -> None:
     if use_pdb:
         pdb_hook.start()
         say("saferepr: every tensor is on the CPU; `s` steps into this line, and `n` runs it")
-        LiveReplay(search, attempt, PdbStops()).run()
+        LiveReplay(search, attempt, PdbStops(), on_ending).run()
     else:
         from saferepr._hosts.debugger.stops import DebuggerStops
 
-        LiveReplay(search, attempt, DebuggerStops()).run()
+        LiveReplay(search, attempt, DebuggerStops(), on_ending).run()

@@ -10,6 +10,7 @@ from saferepr._base.places import short_path
 from saferepr._base.text import MAY_HAVE_CHANGED, one_line, printable
 from saferepr._replay.faultfile.fault_file import FaultFile
 from saferepr._replay.faultfile.manifest import Manifest, SavedFrame
+from saferepr._replay.run.project import culprit_now
 
 _AT_THE_CULPRIT = "Variables as they were at the culprit, and `later`, when the file was saved:"
 _WHEN_SAVED = "Variables as they were when the file was saved:"
@@ -20,6 +21,8 @@ _LATER = "  later"
 def show(path: str, as_json: bool) -> int:
     manifest = FaultFile(path).manifest
     shown = {key: value for key, value in manifest.items() if key in _SHOWN}
+    if as_json:
+        shown["culprit_now"] = culprit_now(manifest)
     print(json.dumps(shown, indent=2) if as_json else _text_of(manifest), flush=True)
     return 0
 

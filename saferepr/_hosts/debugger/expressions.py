@@ -35,7 +35,7 @@ def _parsed(text: str) -> ast.Module | None:
 
 
 def as_python(expression: str) -> str:
-    """An expression that is not Python may be the path to one of saferepr's own children."""
+    """The expression as Python, if it is PyCharm's path to one of saferepr's own children."""
     if _parsed(expression):
         return expression
     rewritten = expression

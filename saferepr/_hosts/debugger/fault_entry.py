@@ -11,6 +11,7 @@ from types import FrameType
 
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.places import Owner
+from saferepr._base.running_code import remember_sources
 from saferepr._base.state import session
 from saferepr._base.text import MAY_HAVE_CHANGED
 from saferepr._base.views import View, plain_torch
@@ -49,7 +50,7 @@ _BUSY_SECONDS = 0.5
 
 
 class _FaultNode(Node):
-    """Its children are its attributes too."""
+    """A node whose children are its attributes too."""
 
     def __getattr__(self, name: str) -> object:
         # Debuggers probe for special names, which must not cost the children.
@@ -60,6 +61,7 @@ class _FaultNode(Node):
 
 
 def add_fault_entry(frame: FrameType, error: BaseException | None, undo: ExitStack) -> None:
+    remember_sources()  # The user may be about to save a fix.
     if not devices.in_use() or not (diagnosis := finder.diagnose(error, _BUSY_SECONDS)):
         return
     where = f" ({user.short})" if (user := facts_of(diagnosis).user) else ""
@@ -99,7 +101,7 @@ def _facts(diagnosis: Diagnosis) -> list[Child]:
 
 
 def _frames(diagnosis: Diagnosis) -> Iterator[Child]:
-    """Innermost first. Functions of the same name are numbered."""
+    """A child for each frame, innermost first. Functions of the same name are numbered."""
     seen: list[str] = []
     for frame in reversed(variables.at_culprit(diagnosis)):
         seen.append(function := frame.location.function)

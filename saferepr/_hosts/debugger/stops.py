@@ -4,22 +4,44 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
 from saferepr._base import _torch
+from saferepr._base.hooking.patches import Patches
 from saferepr._base.places import Owner, owner_of
 from saferepr._hosts import debugger
 
-_NO_STEP, _STEP_OVER = -1, 108  # These are numbers of pydevd's protocol.
+# These are numbers of pydevd's protocol.
+_NO_STEP, _STEP_INTO, _STEP_OVER, _RUNNING = -1, 107, 108, 1
+
+_patches = Patches()
 
 
 class DebuggerStops:
+    stays_at_the_end = True
+
     def __init__(self) -> None:
         self._pydevd: Any = debugger.current()
         self._is_debugpy = hasattr(self._pydevd, "is_attached")
         modules = [sys.modules[name] for name in _torch.MODE_PLUMBING if name in sys.modules]
         debugger.hide(str(module.__file__) for module in modules)
+        if not self._is_debugpy:
+            _patches.wrap(type(self._pydevd), "do_wait_suspend", self._passing_own_frames)
+
+    def _passing_own_frames(self, suspend: Callable[..., None]) -> Callable[..., None]:
+        """A step off a frame's end makes PyCharm stop in its caller, even if that is hidden."""
+
+        def do_wait_suspend(
+            pydevd: object, thread: object, frame: FrameType, *args: object, **kwargs: object
+        ) -> None:
+            if owner_of(frame.f_code.co_filename) is not Owner.SAFEREPR:
+                return suspend(pydevd, thread, frame, *args, **kwargs)
+            _thread_info().pydev_state = _RUNNING
+            return self._set_step(_STEP_INTO, None)
+
+        return do_wait_suspend
 
     def is_stopped(self) -> bool:
         return debugger.is_stopped()
@@ -38,10 +60,11 @@ class DebuggerStops:
         """End the user's step, since whatever runs after the replayed code is saferepr's."""
         self._set_step(_NO_STEP, None)
 
-    def _set_step(self, command: int, frame: FrameType | None) -> None:
-        from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
+    def is_stepping(self) -> bool:
+        return bool(_thread_info().pydev_step_cmd != _NO_STEP)
 
-        info = set_additional_thread_info(threading.current_thread())
+    def _set_step(self, command: int, frame: FrameType | None) -> None:
+        info = _thread_info()
         info.pydev_step_cmd, info.pydev_step_stop = command, frame
         if self._is_debugpy:
             info.pydev_original_step_cmd = command
@@ -65,6 +88,12 @@ class DebuggerStops:
         """Lift `justMyCode` for a library's frame, whose replay would have nothing to show."""
         if self._is_debugpy and owner_of(frame.f_code.co_filename) is not Owner.USER:
             self._pydevd.set_use_libraries_filter(False)
+
+
+def _thread_info() -> Any:
+    from _pydevd_bundle.pydevd_additional_thread_info import set_additional_thread_info
+
+    return set_additional_thread_info(threading.current_thread())
 
 
 if sys.version_info >= (3, 12):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from saferepr._base.contain import contained
+from saferepr._base.interrupts import ours
 from saferepr._base.state import session
+from saferepr._base.walking import Walk, class_attribute, is_a
 from saferepr._hosts.debugger.expressions import ATTRIBUTES, expression_of
 from saferepr._inspect.display.children import (
     Child,
@@ -25,6 +28,7 @@ from saferepr._inspect.display.describe import (
     shows_a_tensor,
 )
 from saferepr._inspect.display.line import WIDE
+from saferepr._watch.device import devices
 
 _IN_FULL = ("repl", "clipboard")
 
@@ -37,6 +41,7 @@ def add_providers() -> None:
         handler._initialize()
     # The first that can provide wins, and PyCharm has one of its own for tensors.
     handler._str_providers.insert(0, _Lines())
+    handler._str_providers.append(_FailedReprs())
     handler._resolve_providers.insert(0, _Children())
     handler._type_to_str_provider_cache.clear()
     handler._type_to_resolver_cache.clear()
@@ -44,7 +49,7 @@ def add_providers() -> None:
 
 
 class _Lines:
-    """Holders are covered too: PyCharm would sort a set of tensors, which compares them."""
+    """The lines of tensors, modules and holders. PyCharm would sort a set of dead tensors."""
 
     def can_provide(self, cls: Any, name: str) -> bool:
         return isinstance(cls, type) and (
@@ -52,7 +57,7 @@ class _Lines:
         )
 
     def get_str(self, value: Any, is_trimmed: bool = True) -> str | None:
-        """None leaves it to the debugger, which is what the console and Copy Value want."""
+        """The value's line, or None for the debugger's own, as the console and Copy Value want."""
         if type(value) is Text:
             return value.text
         with contained("the variables view"):
@@ -63,6 +68,28 @@ class _Lines:
 
     def get_str_in_context(self, value: Any, context: str) -> str | None:
         return self.get_str(value, context not in _IN_FULL)
+
+
+class _FailedReprs:
+    """Shows the fields of an object whose own `__repr__` fails on a dead tensor."""
+
+    def can_provide(self, cls: Any, name: str) -> bool:
+        return isinstance(cls, type) and type(class_attribute(cls, "__repr__")) is FunctionType
+
+    def get_str(self, value: object, is_trimmed: bool = True) -> str | None:
+        """The object's line, or None for the debugger's own if the repr works."""
+        with contained("the variables view"):
+            if session.settings.mode and devices.any_known_dead() and _holds_a_tensor(value):
+                try:
+                    repr(value)
+                except ours(Exception):
+                    return describe(value, WIDE)
+        return None
+
+
+def _holds_a_tensor(value: object) -> bool:
+    walk = Walk(deepest=4, widest=100, most=2000).under([("", value)])
+    return any(is_a(reached.value, torch.Tensor) for reached in walk)
 
 
 class _Children:
@@ -77,12 +104,17 @@ class _Children:
     ) -> list[tuple[str, object, object]]:
         """As `get_dictionary`, with what makes each one's expression from its parent's."""
         return [
-            (name, child, template and functools.partial(expression_of, template))
+            (name, child, functools.partial(_expression, child, template))
             for name, child, template in _children(value)
         ]
 
     def resolve(self, value: object, name: str) -> object:
         return self.get_dictionary(value).get(name)
+
+
+def _expression(child: object, template: str | None, parent: str) -> str:
+    """What Copy Value evaluates for a row: its text as a literal, if nothing reaches it."""
+    return expression_of(template, parent) if template else repr(describe(child, WIDE))
 
 
 def _children(value: object) -> list[Child]:

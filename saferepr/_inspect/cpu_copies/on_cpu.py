@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from saferepr._base import _torch
 from saferepr._base.errors import SafereprError
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.places import Owner, owner_of
 from saferepr._base.state import session
 from saferepr._base.views import View, plain_torch
 from saferepr._inspect.cpu_copies.copies import Copies
@@ -74,9 +76,11 @@ class _OnCpu(TorchFunctionMode):
             if (use := use_of(*call)) is Use.METADATA:
                 return call, False
             call = self._aimed_at_the_cpu(call)
+            if use is Use.WRITE and _is_counting_batches(call):
+                use = Use.COPY  # As with the running statistics, the update is thrown away.
             written = [call.kwargs.get("out"), call.first if use is Use.WRITE else None]
             if any(map(self._is_read_only, _flat(written))):
-                raise _read_only(call)
+                raise SafereprError("a dead tensor is read-only: write to a .clone() of it instead")
             is_view = use is Use.VIEW and self._is_dead(call.first) and bool(View.of(call.first))
 
             def swapped(value: Any) -> Any:
@@ -144,10 +148,13 @@ class _OnCpu(TorchFunctionMode):
         return device in self._dead
 
 
-def _read_only(call: _TorchCall) -> SafereprError:
-    message = "a dead tensor is read-only: write to a .clone() of it instead"
-    is_counter = call.function is torch.Tensor.add_ and not call.first.dim()
-    return SafereprError(message + (", or call .eval() if this is a batch norm" * is_counter))
+def _is_counting_batches(call: _TorchCall) -> bool:
+    """Whether a batch norm in training mode is raising its own `num_batches_tracked`."""
+    callers = (frame for frame, _ in traceback.walk_stack(None))
+    outside = (f for f in callers if owner_of(f.f_code.co_filename) is not Owner.SAFEREPR)
+    caller = next(outside, None)
+    is_norm = caller and caller.f_globals.get("__name__") == torch.nn.BatchNorm1d.__module__
+    return bool(is_norm) and call.function is torch.Tensor.add_
 
 
 def _flat(values: list[Any]) -> list[object]:

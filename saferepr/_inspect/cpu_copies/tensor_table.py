@@ -15,7 +15,7 @@ from saferepr._watch.device.interface import UnreadableError
 
 _ALIGNMENT = 16  # This keeps the offset of every dtype a whole number of elements.
 
-CHECKED, NEEDED, SHOWN = range(3)  # Tensors get the budget in this order.
+CHECKED, NEEDED, SHOWN, LATER = range(4)  # Tensors get the budget in this order.
 
 
 @dataclass(eq=False)

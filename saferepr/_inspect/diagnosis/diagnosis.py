@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import html
-import linecache
 import math
 import unicodedata
 from dataclasses import dataclass, field
@@ -195,7 +194,7 @@ def quoted(location: Location, underline: bool = True) -> list[str]:
     numbers = lines_of_statement(location)
     first = max(numbers.start, min(location.line - 2, numbers.stop - _MOST_LINES))
     lines = {
-        number: linecache.getline(location.file, number).rstrip()
+        number: Location(location.file, number, location.function).text
         for number in range(first, min(numbers.stop, first + _MOST_LINES))
     }
     indent = min(len(line) - len(line.lstrip()) for line in lines.values() if line)

@@ -12,7 +12,7 @@ import torch
 from saferepr._base.interrupts import ours
 from saferepr._base.text import MAY_HAVE_CHANGED, one_line
 from saferepr._base.views import View
-from saferepr._base.walking import class_attribute, items_of, pairs_of
+from saferepr._base.walking import attributes_of, class_attribute, items_of, pairs_of
 from saferepr._inspect.display.line import NARROW, view_line
 from saferepr._inspect.display.modules import module_line
 from saferepr._inspect.display.reprs import line_of, with_one_line_reprs
@@ -103,7 +103,13 @@ def _describe(value: Any, parents: tuple[int, ...], room: int) -> str:
     except KeyboardInterrupt:
         raise
     except ours(BaseException) as error:  # The object's own code failed.
-        return f"<{cls.__name__} whose repr raised {type(error).__name__}>"
+        failure = f"{cls.__name__} whose repr raised {type(error).__name__}"
+    fields = [
+        ((_Field(name),), item) for name, item in attributes_of(value, _MOST_ITEMS + 1).items()
+    ]
+    if not fields or id(value) in parents or len(parents) >= _DEEPEST:
+        return f"<{failure}>"
+    return f"<{failure}: {', '.join(_parts(fields, (*parents, id(value)), room))}>"
 
 
 def _parts(

@@ -56,7 +56,7 @@ def _fits(value: object, shape: object) -> bool:
 
 
 class FaultFile:
-    """It stays open, since opening it takes as long as listing all its members."""
+    """A fault file, which stays open since opening it takes as long as listing its members."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)

@@ -14,6 +14,7 @@ import torch
 from saferepr._base import places
 from saferepr._base.errors import SafereprError
 from saferepr._base.interrupts import ours
+from saferepr._base.running_code import codes_in
 from saferepr._base.source_code import parse, source_of
 from saferepr._base.text import listed
 from saferepr._base.views import View
@@ -23,7 +24,6 @@ from saferepr._replay.faultfile.manifest import FrameStart
 from saferepr._replay.faultfile.packing import Cargo, is_importable, pack
 from saferepr._replay.restart.frame_code import instance_name
 from saferepr._replay.restart.outline import Outline, outline_of
-from saferepr._replay.restart.pauses import codes_in
 from saferepr._replay.restart.plain_data import is_plain
 from saferepr._replay.restart.soundness import Flow, must_not_repeat
 from saferepr._watch.recorder.notes import UNKNOWN, Noter
@@ -40,7 +40,7 @@ class Candidate:
     scope: Scope
     now: dict[str, object]
     globals_then: dict[str, object]  # These are the globals that the culprit's call noted.
-    inclusive: bool = True  # It tells whether the last step itself may run.
+    inclusive: bool = True  # This tells whether the last step itself may run.
 
 
 def _views(value: object) -> list[View]:
@@ -70,7 +70,7 @@ def _is_shown(value: object) -> bool:
 
 
 def _is_gone(value: object) -> bool:
-    """A tensor that was noted is never gone: at worst it becomes a stand-in of its shape."""
+    """Whether nothing of a variable can be had. A noted tensor can at least be a stand-in."""
     return is_missing(value) and not _views(value)
 
 
@@ -98,7 +98,7 @@ def _cuts(outline: Outline, values: dict[str, object]) -> dict[int, set[str]]:
 
 
 def _was_edited(code: types.CodeType, source: str) -> bool:
-    """Whether the file has changed since saferepr was loaded, and no longer holds this code."""
+    """Whether the file has changed since saferepr was loaded, and no longer holds `code`."""
     try:
         if os.path.getmtime(code.co_filename) < places.LOADED_AT or places.cell_name(
             code.co_filename
@@ -131,7 +131,10 @@ def _namespace_reference(namespace: dict[str, object]) -> object:
 
 def prepare_frame(candidate: Candidate, cargo: Cargo) -> FrameStart:
     scope, code, location = candidate.scope, candidate.scope.code, candidate.scope.location
-    source, column = source_of(location.file), location.columns[0] if location.columns else None
+    source, column = (
+        source_of(location.file),
+        location.columns[0] if location.columns else None,
+    )
     if _was_edited(code, source):
         raise SafereprError("its source was edited while the program ran")
     outline = outline_of(source, code.co_name, code.co_firstlineno, location.line, column)
@@ -152,7 +155,15 @@ def prepare_frame(candidate: Candidate, cargo: Cargo) -> FrameStart:
     own = {name: global_values[name] for name in scope.variables} if in_script else local_values
     shown = {name: value for name, value in own.items() if name not in needed and _is_shown(value)}
     steps = outline.steps[min(cuts) :]
-    text = "\n".join(ast.unparse(step.statement) for step in steps)
+    wanted = Flow([*steps[:-1], *outline.rest]).inputs & values.keys() - needed - shown.keys()
+    later = {name: values[name] for name in sorted(wanted) if not _is_gone(values[name])}
+    later_locals = {name: value for name, value in later.items() if name in local_values}
+    later_globals = {name: value for name, value in later.items() if name not in local_values}
+    text, rest = (
+        "\n".join(ast.unparse(step.statement) for step in part) for part in (steps, outline.rest)
+    )
+    with_grads = bool(_USES_GRADS.search(text if "backward" in rest else text + rest))
+    steps = [*steps, *outline.rest]
     payload = _namespace_reference(scope.globals), needed_globals, needed_locals
     headers = [item for step in steps for block in step.withs for item in block.items]
     cargo.reach.add_statements([*headers, *(step.statement for step in steps)], scope.globals)
@@ -160,7 +171,7 @@ def prepare_frame(candidate: Candidate, cargo: Cargo) -> FrameStart:
         "kind": "frame",
         "location": {**location.to_dict(), "file": location.file},
         "modes": cargo.modes,
-        "pickle": pack(cargo, payload, shown, with_grads=bool(_USES_GRADS.search(text))),
+        "pickle": pack(cargo, payload, shown, (later_globals, later_locals), with_grads),
         "first_line": code.co_firstlineno,
         "column": column,
         "cuts": list(cuts),

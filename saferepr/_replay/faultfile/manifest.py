@@ -98,5 +98,5 @@ class Manifest(_KeysThatMayBeAbsent):
 
 
 def kind_of_fault(manifest: Manifest) -> str | None:
-    """None if nothing was wrong when the file was saved."""
+    """The diagnosis's kind, or None if nothing was wrong when the file was saved."""
     return manifest["diagnosis"]["kind"] if manifest["diagnosis"] else None

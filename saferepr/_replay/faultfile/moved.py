@@ -36,7 +36,7 @@ def with_moved_tensors(call: Call | KernelCall) -> list[Scope]:
 
 
 def _views(values: list[Any]) -> set[View]:
-    """An operator's argument may be a list, as the indices of `index` are."""
+    """The noted tensors among `values`, each of which may be a list."""
     items = [item for v in values for item in (v if type(v) in (list, tuple) else [v])]
     return {leaf for item in items for leaf in leaves(item) if type(leaf) is View}
 

@@ -18,7 +18,7 @@ from saferepr._replay.restart.plain_data import is_plain
 
 
 def capture_options(reach: Reach, allowance: Allowance) -> bytes:
-    """An option that is left out keeps the value that importing its module gives it."""
+    """The pickled options. One that is left out keeps the value that its module gives it."""
     trimmer = Trimmer(allowance)
 
     def is_kept(name: str, value: object) -> bool:

@@ -19,17 +19,19 @@ import torch
 
 from saferepr._base import _torch
 from saferepr._base.errors import SafereprError
+from saferepr._base.interrupts import ours
+from saferepr._base.running_code import users_modules
 from saferepr._base.storing.stored_names import stored
 from saferepr._base.text import size_text
 from saferepr._base.views import View
 from saferepr._inspect.cpu_copies.copying import TensorPickler, same
-from saferepr._inspect.cpu_copies.tensor_table import SHOWN, TensorTable
+from saferepr._inspect.cpu_copies.tensor_table import LATER, SHOWN, TensorTable
 from saferepr._inspect.evidence.recall import GONE, build
 from saferepr._replay.faultfile.manifest import SavedModes
 from saferepr._replay.faultfile.placeholder import Placeholder
 from saferepr._replay.faultfile.reach import Reach
 from saferepr._replay.faultfile.trimming import Allowance, EnvironmentCopy, Trimmer, is_array
-from saferepr._replay.restart.environment import MAIN, users_modules
+from saferepr._replay.restart.environment import MAIN
 from saferepr._watch.recorder.notes import UNKNOWN
 
 LARGEST_PICKLE = 256 << 20
@@ -188,7 +190,7 @@ def _is_resource(cls: type) -> bool:
 
 
 def is_importable(module: types.ModuleType) -> bool:
-    """Whether a fresh process would find it by its name. One that was loaded by path is not."""
+    """Whether a fresh process would find the module by its name, as one loaded by path is not."""
     top = module.__name__.partition(".")[0]
     if top in MAIN:
         return False
@@ -217,12 +219,26 @@ def unimportable_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def pack(cargo: Cargo, needed: object, shown: object = None, with_grads: bool = False) -> str:
-    """Adds what a start needs, and what is only to look at, as one member. Returns its name."""
+def pack(
+    cargo: Cargo,
+    needed: object,
+    shown: object = None,
+    later: object = None,
+    with_grads: bool = False,
+) -> str:
+    """Adds a start's objects as one member, and returns its name.
+
+    `shown` is only to look at, and `later` is for the statements after the culprit's.
+    """
     packer = _Packer(file := _BoundedFile(), cargo, with_grads)
     packer.dump(packer.trimmer.trimmed(needed))
     packer.rank = SHOWN
     packer.dump(packer.trimmer.trimmed(shown))
+    packer.rank, end = LATER, file.tell()
+    try:
+        packer.dump(packer.trimmer.trimmed(later))
+    except ours(Exception):  # The start is worth having even if it cannot go on past the culprit.
+        file.truncate(end)
     name = f"starts/{len(cargo.pickles)}.pickle"
     cargo.pickles[name] = packer.trimmer.secrets.hidden_in_bytes(file.getvalue())
     return name

@@ -14,9 +14,9 @@ from typing import Any
 
 from saferepr._base.interrupts import ignoring
 from saferepr._base.places import Owner, owner_of
+from saferepr._base.running_code import codes_in, users_modules
 from saferepr._base.walking import closure_of, members
-from saferepr._replay.restart.environment import MAIN, users_modules
-from saferepr._replay.restart.pauses import codes_in
+from saferepr._replay.restart.environment import MAIN
 
 _MOST_OBJECTS = 50_000
 _MOST_MEMBERS = 1000
@@ -33,6 +33,7 @@ class Reach:
         self._modules = {n: m for n, m in users_modules().items() if n == m.__name__}
         self._names_by_module: dict[str, set[str]] = defaultdict(set)
         self._attributes: set[str] = set()
+        self.files: set[str] = set()  # These hold the user's functions that may run.
         self._waiting: deque[object] = deque()
         self._seen: dict[int, object] = {}
 
@@ -70,6 +71,7 @@ class Reach:
     def _follow(self, value: Any) -> None:
         cls = type(value)
         if cls is types.FunctionType and owner_of(value.__code__.co_filename) is Owner.USER:
+            self.files.add(value.__code__.co_filename)
             self._follow_code(value.__code__, value.__globals__)
         elif cls is types.ModuleType and value in self._modules.values():
             self._follow_import_of(value)

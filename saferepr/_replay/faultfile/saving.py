@@ -12,6 +12,7 @@ import torch
 import saferepr
 from saferepr._base import places
 from saferepr._base.interrupts import ours
+from saferepr._base.running_code import remember_sources
 from saferepr._base.source_code import source_of
 from saferepr._base.storing.atomic import written_atomically
 from saferepr._base.storing.secrets import Secrets
@@ -35,6 +36,7 @@ _QUIET_SECONDS = 1.0
 
 
 def write_fault_file(path: Path, target: Target, diagnosis: Diagnosis | None, budget: int) -> Path:
+    remember_sources()
     with written_atomically(path) as draft, zipfile.ZipFile(draft.file, "w") as archive:
         _write(archive, target, diagnosis, budget)
     return path
@@ -56,7 +58,8 @@ def _write(
     with plain_torch():
         _write_tensors(archive, plan.cargo.table, budget - plan.cargo.allowance.charged)
     files = {frame.location.file for frame in frames if frame.location.is_users}
-    files |= {start["location"]["file"] for start in plan.starts}
+    files |= {start["location"]["file"] for start in plan.starts} | plan.cargo.reach.files
+    sources = {file: source_of(file) for file in sorted(files)}
     secrets, surroundings = Secrets(), environment.capture()
     surroundings["argv"] = secrets.hidden_in_arguments(surroundings["argv"])
     manifest: Manifest = {
@@ -71,7 +74,9 @@ def _write(
         "operand_digest": operand_digest(culprit.breach.values) if culprit else None,
         "ruled_out": places_ruled_out() if diagnosis and not culprit else [],
         "frames": [_frame(frame, secrets) for frame in frames],
-        "sources": {f: text for f in sorted(files) if len(text := source_of(f)) <= _LONGEST_SOURCE},
+        "sources": {
+            file: text for file, text in sources.items() if 0 < len(text) <= _LONGEST_SOURCE
+        },
         "cells": {file: cell for file in sorted(files) if (cell := places.cell_name(file))},
         "environment": surroundings,
         "starts": plan.starts,
@@ -119,7 +124,7 @@ def _tensor(entry: Entry) -> SavedTensor:
 
 
 def _within(budget: int, regions: list[Region]) -> list[Region]:
-    """The culprit's checked operands first, then the smallest: the largest become stand-ins."""
+    """The regions that fit: by rank, and then the smallest first. The others become stand-ins."""
     kept = []
     for region in sorted(regions, key=lambda r: (min(entry.rank for entry in r.entries), r.size)):
         if region.size <= budget:

@@ -72,7 +72,8 @@ def plan_starts(target: Target, diagnosis: Diagnosis | None, budget: int) -> Sta
         if isinstance(call, KernelCall) and kind is KernelKind.TRITON:
             plan.add(f"the kernel {call.kernel.name}", functools.partial(_prepare_kernel, call))
         for candidate in _noted_frames(target, call) if call else _live_frames(target):
-            if len(plan.starts) < _MOST_FRAMES:
+            # Only from the training loop's own frame can a replay go on to the optimizer's step.
+            if len(plan.starts) < _MOST_FRAMES or is_in_training_loop(candidate.scope.location):
                 plan.add(str(candidate.scope.location), functools.partial(prepare_frame, candidate))
         if call is None:
             return plan
@@ -121,7 +122,7 @@ def _live_scope(position: Position) -> Scope:
 
 
 def _live_frames(target: Target) -> Iterator[Candidate]:
-    """With no culprit: the selected frame and its callers, as they are now."""
+    """The selected frame and its callers as they are now, for when there is no culprit."""
     positions = [at for at in target.positions if at.owner is not Owner.TORCH]
     positions = [at for at in positions if not at.location.in_graph]
     users = [at for at in positions if at.owner is Owner.USER]

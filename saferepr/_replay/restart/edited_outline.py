@@ -5,23 +5,25 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from saferepr._replay.restart.outline import Outline, Step, outline_of
+from saferepr._replay.restart.outline import Outline, outline_of
 from saferepr._replay.restart.revision import Revision
 
 
 def edited_outline(
     old: Outline, cut: int, revision: Revision, name: str, first_line: int
 ) -> Outline | None:
-    """Its steps run from the same place as the old ones from `cut`, through all that was edited."""
-    last = old.rest[0]
+    """The new steps, which run from the place of the old step `cut` through all that was edited."""
+    last = old.rest[0].statement
     first, final = _lines_now(last, revision)
     new = outline_of(revision.new, name, revision.line_of(first_line), first, None)
     if new is None:
         return None
     *steps, ending = new.steps
     # An edited statement runs whole. Otherwise the last step may be only a header.
-    tail = [s for s in new.rest if s.lineno <= final] if _is_edited(last, revision) else []
-    steps += [Step(statement, ending.withs) for statement in tail] or [ending]
+    tail = (
+        [s for s in new.rest if s.statement.lineno <= final] if _is_edited(last, revision) else []
+    )
+    steps += tail or [ending]
     start = _first_line_to_run(old, cut, revision)
     kept = [step for step in steps[:-1] if step.statement.lineno >= start] + steps[-1:]
     return replace(new, steps=kept, rest=new.rest[max(0, len(tail) - 1) :])

@@ -7,11 +7,12 @@ import os
 import pathlib
 import sys
 import time
-import types
 from typing import TypedDict
 
 from saferepr._base.interrupts import ignoring, ours
-from saferepr._base.places import Owner, owner_of
+from saferepr._base.places import Owner, RunningSources, owner_of
+from saferepr._base.running_code import users_modules
+from saferepr._base.state import session
 
 MAIN = ("__main__", "__mp_main__")
 
@@ -25,18 +26,6 @@ class Environment(TypedDict):
     time: float
 
 
-def users_modules() -> dict[str, types.ModuleType]:
-    return {
-        name: module
-        for name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType
-        and isinstance(file := vars(module).get("__file__"), str)
-        and file.endswith(".py")
-        and os.path.isabs(file)
-        and owner_of(file) is Owner.USER
-    }
-
-
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -46,6 +35,12 @@ def digest_of(file: str) -> str | None:
         return hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()
     except ours(OSError):
         return None
+
+
+def _digest_of_what_ran(file: str) -> str | None:
+    if (source := session.part(RunningSources).of(file)) is None:
+        return digest_of(file)
+    return "" if source.data is None else hashlib.sha256(source.data).hexdigest()
 
 
 def capture() -> Environment:
@@ -60,7 +55,7 @@ def capture() -> Environment:
         "argv": [str(argument) for argument in sys.argv],
         "path": [os.path.join(folder or "", entry) for entry in sys.path if isinstance(entry, str)],
         "folder": folder,
-        "digests": {file: digest_of(file) for file in sorted(files)},
+        "digests": {file: _digest_of_what_ran(file) for file in sorted(files)},
         "time": time.time(),
     }
 

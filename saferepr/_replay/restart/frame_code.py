@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
+import itertools
 import keyword
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,8 @@ from typing import Any
 from saferepr._base.places import Location, Place
 from saferepr._replay.restart.outline import Outline, Step, own_nodes
 from saferepr._replay.restart.pauses import PAUSE, add_pauses, statement_at
+
+_FAR_BELOW = 1_000_000  # No line there can have a breakpoint.
 
 
 class _ExplicitSuper(ast.NodeTransformer):
@@ -34,20 +37,21 @@ def instance_name(outline: Outline) -> str | None:
 
 
 def _nested(steps: list[Step], depth: int = 0) -> list[ast.stmt]:
-    """The steps inside their `with` blocks, of which each holds all the steps from its first on."""
-    outside = [step.statement for step in steps if len(step.withs) == depth]
-    inside = [step for step in steps if len(step.withs) > depth]
-    if not inside:
-        return outside
-    block = inside[0].withs[depth]
-    return [*outside, ast.copy_location(ast.With(block.items, _nested(inside, depth + 1)), block)]
+    """The steps' statements, inside their `with` blocks."""
+    body: list[ast.stmt] = []
+    for blocks, group in itertools.groupby(steps, lambda step: step.withs[depth : depth + 1]):
+        if blocks:
+            inside = ast.With(blocks[0].items, _nested([*group], depth + 1))
+            body.append(ast.copy_location(inside, blocks[0]))
+        else:
+            body += [step.statement for step in group]
+    return body
 
 
 def _body(outline: Outline, inclusive: bool, goes_on: bool) -> list[ast.stmt]:
     *steps, last = outline.steps
     nothing = statement_at(last.statement.lineno, "pass")
-    ending = outline.rest if goes_on else [last.statement if inclusive else nothing]
-    steps += [Step(statement, last.withs) for statement in ending]
+    steps += outline.rest if goes_on else [last if inclusive else Step(nothing, last.withs)]
     body = copy.deepcopy(
         _nested([s for s in steps if not isinstance(s.statement, (ast.Nonlocal, ast.Global))])
     )
@@ -68,7 +72,7 @@ def compile_steps(
     pauses: list[Location],
     goes_on: bool,
 ) -> types.CodeType:
-    """For a function, `names` become its parameters. If it `goes_on`, it ends with its block."""
+    """The code of the steps, and with `goes_on` of the rest. A function takes `names`."""
     body, function = _body(outline, inclusive, goes_on), outline.function
     add_pauses(body, file, pauses)
     if function is None:
@@ -90,17 +94,22 @@ def calling_at(
     location: Place,
     variables: Mapping[str, object],
     call: Callable[[Mapping[str, Any]], object],
-    pauses: bool = False,
+    pause: Callable[[int], None] | None = None,
+    namespace: Mapping[str, object] | None = None,
 ) -> Callable[[], None]:
     """Runs a frame at `location` that has `variables`, and gives them to `call`."""
     named = {n: v for n, v in variables.items() if n.isidentifier() and not keyword.iskeyword(n)}
     line, file = max(1, location["line"]), location["file"]
     definition = statement_at(line, f"def replayed({', '.join(named)}): __call__(__variables__())")
-    if pauses:
-        definition.body.insert(0, statement_at(line - 1 or line + 1, f"{PAUSE}()"))
+    if pause:
+        definition.body.insert(0, statement_at(line + _FAR_BELOW, f"{PAUSE}({line})"))
     code = _named(_inner(_compile([definition], file)), location["function"])
-    namespace = {"__call__": lambda now: call({**variables, **now}), "__variables__": locals}
-    return runner(code, dict(namespace), named.values())
+    own = {
+        "__call__": lambda now: call({**variables, **now}),
+        "__variables__": locals,
+        PAUSE: pause,
+    }
+    return runner(code, {**(namespace or {}), **own}, named.values())
 
 
 def _compile(body: list[ast.stmt], file: str) -> types.CodeType:

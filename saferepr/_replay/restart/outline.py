@@ -25,8 +25,8 @@ class Outline:
     function: Function | None  # There is none at module level.
     class_name: str | None
     steps: list[Step] = field(default_factory=list)  # The last one holds the location.
-    # This is the whole last step, and what follows it.
-    rest: list[ast.stmt] = field(default_factory=list)
+    # This is the whole last step, and all that follows it up to the end of its loop's body.
+    rest: list[Step] = field(default_factory=list)
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -40,7 +40,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 def outline_of(
     source: str, name: str, first_line: int, line: int, column: int | None
 ) -> Outline | None:
-    """None if the frame has no statements of its own, as in a comprehension, or no source."""
+    """A frame's outline, or None if it has no source, or no statements, as a comprehension has."""
     tree = parse(source)
     if tree is None:
         return None
@@ -50,7 +50,7 @@ def outline_of(
         found = [
             (function, class_name)
             for function, class_name in _functions(tree, None)
-            if _identity(function) == (name, first_line) and holds(function, line, column)
+            if identity_of(function) == (name, first_line) and holds(function, line, column)
         ]
         if not found or (len(found) > 1 and column is None):
             return None
@@ -67,7 +67,8 @@ def _functions(node: ast.AST, class_name: str | None) -> Iterator[tuple[Function
         yield from _functions(child, child.name if isinstance(child, ast.ClassDef) else class_name)
 
 
-def _identity(function: Function) -> tuple[str, int]:
+def identity_of(function: Function) -> tuple[str, int]:
+    """The name and first line that the function's code has."""
     if isinstance(function, ast.Lambda):
         return "<lambda>", function.lineno
     return function.name, min([function.lineno, *(d.lineno for d in function.decorator_list)])
@@ -95,15 +96,28 @@ def _descend(
         outline.steps.append(Step(earlier, withs))
         if any(isinstance(n, (ast.Yield, ast.YieldFrom, ast.Await)) for n in own_nodes(earlier)):
             outline.steps.clear()  # Other code has run since.
+    following = [Step(later, withs) for later in body[places[-1] + 1 :]]
     for block, follows_on in _blocks(statement):
         if any(holds(inner, line, column) for inner in block):
             if not follows_on:
                 outline.steps.clear()
             inner_withs = (*withs, statement) if isinstance(statement, ast.With) else withs
+            if isinstance(statement, _LOOPS) and block is statement.body:
+                outline.rest = []
+            else:
+                closing = [Step(each, withs) for each in _closing(statement, block)]
+                outline.rest = [*closing, *following, *outline.rest]
             return _descend(outline, block, inner_withs, line, column)
     outline.steps.append(Step(_header(statement), withs))
-    outline.rest = body[places[-1] :]
+    outline.rest = [Step(statement, withs), *following, *outline.rest]
     return True
+
+
+def _closing(statement: ast.stmt, block: list[ast.stmt]) -> list[ast.stmt]:
+    """The clauses of a `try` that run once `block` has ended without an error."""
+    if not isinstance(statement, ast.Try) or block is statement.finalbody:
+        return []
+    return [*(statement.orelse if block is statement.body else []), *statement.finalbody]
 
 
 def _blocks(statement: ast.stmt) -> Iterator[tuple[list[ast.stmt], bool]]:
@@ -121,7 +135,7 @@ def _blocks(statement: ast.stmt) -> Iterator[tuple[list[ast.stmt], bool]]:
 
 
 def _header(statement: ast.stmt) -> ast.stmt:
-    """Of a compound statement whose blocks have not been entered, only the header has run."""
+    """The part of a statement that has run before any of its blocks is entered."""
     if isinstance(statement, ast.With):
         nothing: ast.stmt = ast.copy_location(ast.Pass(), statement)
         return ast.copy_location(ast.With(statement.items, [nothing]), statement)

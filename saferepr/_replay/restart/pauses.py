@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from saferepr._base.places import Location
+from saferepr._base.running_code import codes_in
 from saferepr._base.source_code import parse, source_of
 from saferepr._replay.restart.outline import NO_STATEMENTS, holds
 
-PAUSE = "__saferepr_pause__"  # The code calls this built-in name.
+PAUSE = "__saferepr_pause__"  # The code calls this built-in with the statement's line.
 
 
 def add_pauses(body: list[ast.stmt], file: str, places: list[Location]) -> None:
@@ -24,7 +25,7 @@ def add_pauses(body: list[ast.stmt], file: str, places: list[Location]) -> None:
 
 
 def _add_pause(body: list[ast.stmt], at: Location, line_above: int) -> bool:
-    """Ahead of the innermost statement that holds `at`. False if none of `body` does."""
+    """Adds a pause ahead of the innermost statement that holds `at`, and tells if there is one."""
     column = at.columns[0] if at.columns else None
     for place, statement in reversed(list(enumerate(body))):
         if _is_pause(statement) or not holds(statement, at.line, column):
@@ -33,13 +34,13 @@ def _add_pause(body: list[ast.stmt], at: Location, line_above: int) -> bool:
             above = body[place - 1].lineno if place else line_above
             # A debugger stops only where a new line begins, so the call must be on another.
             line = above if 0 < above < statement.lineno else _beside(statement)
-            body.insert(place, statement_at(line, f"{PAUSE}()"))
+            body.insert(place, statement_at(line, f"{PAUSE}({statement.lineno})"))
         return True
     return False
 
 
 def _is_pause(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and ast.unparse(statement) == f"{PAUSE}()"
+    return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith(f"{PAUSE}(")
 
 
 def _beside(statement: ast.stmt) -> int:
@@ -67,7 +68,7 @@ def functions_in(file: str) -> list[types.FunctionType]:
 
 
 def pause_functions_in(file: str, places: list[Location], undo: ExitStack) -> None:
-    """Gives new code to every function that holds one, itself or in a function that it defines."""
+    """Gives new code to every function in which one of the places lies, at any depth."""
     if (tree := parse(source_of(file))) is None:
         return
     changed = copy.deepcopy(tree)
@@ -80,9 +81,3 @@ def pause_functions_in(file: str, places: list[Location], undo: ExitStack) -> No
     for function in functions_in(file):
         undo.callback(setattr, function, "__code__", function.__code__)
         function.__code__ = replacements.get(function.__code__, function.__code__)
-
-
-def codes_in(code: types.CodeType) -> list[types.CodeType]:
-    """`code`, and that of everything which it defines."""
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [code, *(each for constant in inner for each in codes_in(constant))]

@@ -11,7 +11,7 @@ from types import CodeType
 
 from saferepr._base.interrupts import ignoring
 from saferepr._base.places import Location
-from saferepr._base.source_code import parse
+from saferepr._base.source_code import covers, parse
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,20 @@ class Edit:
 
     old: range
     new: range
+
+
+@dataclass(frozen=True)
+class EditedStatement:
+    location: Location  # This is where it starts.
+    last_line: int
+
+    def holds(self, at: Location) -> bool:
+        return at.file == self.location.file and self.location.line <= at.line <= self.last_line
+
+    def comes_after(self, at: Location) -> bool:
+        """Whether the statement lies further down in the function that is running at `at`."""
+        own = self.location
+        return (own.file, own.function) == (at.file, at.function) and own.line > at.line
 
 
 @dataclass(frozen=True)
@@ -62,16 +76,35 @@ class Revision:
     def line_of(self, old_line: int) -> int:
         return self._lines.get(old_line, old_line)
 
-    def edited_statements(self) -> list[Location]:
-        """The start of each. Where one was only deleted, the next stands for it."""
+    def edited_statements(self) -> list[EditedStatement]:
+        """The statements that are new or changed. The next stands for one that was only deleted."""
         old, new = _statements(self.old), _statements(self.new)
-        found = []
+        found: list[ast.stmt] = []
         for change in self.changes:
             touched = [s for s in new if not set(_own_lines(s)).isdisjoint(change.new)]
             if not touched and any(s.lineno in change.old for s in old):
                 touched = [s for s in new if s.lineno >= change.new.start][:1]
-            found += [Location(self.file, s.lineno, "", (s.col_offset, None)) for s in touched]
-        return list(dict.fromkeys(found))
+            found += touched
+        # A new import or function matters only through the statements that use it.
+        known = {s.name for s in old if isinstance(s, ast.FunctionDef)}
+        added = [s for s in self.definitions() if getattr(s, "name", None) not in known]
+        functions = [s for s in new if isinstance(s, ast.FunctionDef)]
+        return [
+            EditedStatement(self._start_of(s, functions), s.end_lineno or s.lineno)
+            for s in dict.fromkeys(found)
+            if not any(covers(each, s.lineno) for each in added)
+        ]
+
+    def _start_of(self, statement: ast.stmt, functions: list[ast.FunctionDef]) -> Location:
+        around = [f.name for f in functions if f is not statement and covers(f, statement.lineno)]
+        function = around[-1] if around else "<module>"
+        return Location(self.file, statement.lineno, function, (statement.col_offset, None))
+
+    def edited_headers(self) -> list[ast.FunctionDef]:
+        """The functions that are new, or whose parameters have been edited."""
+        lines = {line for change in self.changes for line in change.new}
+        functions = (s for s in _statements(self.new) if isinstance(s, ast.FunctionDef))
+        return [function for function in functions if not lines.isdisjoint(_own_lines(function))]
 
     def changed_constants(self) -> dict[str, object]:
         old, new = _constants(self.old), _constants(self.new)
@@ -106,7 +139,7 @@ def _statements(source: str) -> list[ast.stmt]:
 
 
 def _own_lines(statement: ast.stmt) -> range:
-    """Of a compound statement, only the header's."""
+    """A statement's lines, which for a compound statement are only those of its header."""
     body = getattr(statement, "body", None)
     stop = body[0].lineno if body else (statement.end_lineno or 0) + 1
     return range(statement.lineno, max(stop, statement.lineno + 1))
@@ -129,7 +162,7 @@ def _constants(source: str) -> dict[str, object]:
 def _code_by_path(
     code: CodeType, path: tuple[object, ...] = ()
 ) -> Iterator[tuple[tuple[object, ...], CodeType]]:
-    """A path has the name of each enclosing scope, and which of that name it is."""
+    """Each inner code with its path: the name of each scope, and which of that name it is."""
     names: list[str] = []
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -33,6 +33,7 @@ _MAY_ALIAS = frozenset(
 _RANDOM = re.compile(
     r"rand(n|int|perm|om|range)?(_like)?|normal|bernoulli|multinomial|r?sample|choice"
 )
+_REPEATABLE = ("print", "zero_grad")
 _DATA = (torch.Tensor, View, Container)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -168,11 +169,11 @@ class Flow:
         self._made |= bound
 
 
-def runnable_rest(outline: Outline, known: Iterable[str]) -> tuple[list[ast.stmt], str | None]:
-    """The last step and what follows, up to the first statement that needs an unknown name."""
+def runnable_rest(outline: Outline, known: Iterable[str]) -> tuple[list[Step], str | None]:
+    """The rest up to the first statement that needs an unknown name, and what that one needs."""
     has = {*known, *(name for step in outline.steps for name in _binds(step.statement))}
     has |= {name for block in outline.steps[-1].withs for i in block.items for name in _binds(i)}
-    for place, statement in enumerate(outline.rest):
+    for place, statement in enumerate(step.statement for step in outline.rest):
         if place and (missing := _reads(statement) - _binds(statement) - has):
             return outline.rest[:place], f"line {statement.lineno} needs {min(missing)}"
         has |= _binds(statement)
@@ -180,7 +181,7 @@ def runnable_rest(outline: Outline, known: Iterable[str]) -> tuple[list[ast.stmt
 
 
 def must_not_repeat(statement: ast.stmt, values: Mapping[str, object], in_script: bool) -> bool:
-    """Whether running it again would give other values than the frame has, or redo long work."""
+    """Whether running the statement again would give other values, or redo long work."""
     calls = _calls(statement)
     made = [values[name] for name in _binds(statement) if name in values]
     is_loop = any(isinstance(node, (ast.For, ast.While)) for node in own_nodes(statement))
@@ -191,8 +192,13 @@ def must_not_repeat(statement: ast.stmt, values: Mapping[str, object], in_script
     if not in_script:
         return False
     # At module level there is no entry to go back to, so only plain computing is repeated.
+    if isinstance(statement, (ast.With, ast.If)):
+        inside = [*statement.body, *getattr(statement, "orelse", ())]
+        return any(must_not_repeat(each, values, in_script) for each in inside)
     if isinstance(statement, ast.Expr):
-        return not (isinstance(statement.value, ast.Call) and _called(statement.value) == "print")
+        return not (
+            isinstance(statement.value, ast.Call) and _called(statement.value) in _REPEATABLE
+        )
     # An object that is made from tensors, such as a distribution, is part of that computing.
     is_data = all(issubclass(type(value), _DATA) or is_plain(value) for value in made) or any(
         type(values.get(name)) is View or issubclass(type(values.get(name)), torch.Tensor)

@@ -18,6 +18,7 @@ import torch
 
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
+from saferepr._base.interrupts import ignoring
 from saferepr._base.places import Location
 from saferepr._base.state import session
 from saferepr._inspect.cpu_copies.copying import TensorUnpickler
@@ -30,6 +31,7 @@ from saferepr._replay.restart import frame_code
 from saferepr._replay.restart.outline import Outline
 from saferepr._replay.restart.pauses import PAUSE, pause_functions_in
 from saferepr._replay.restart.soundness import Flow, runnable_rest
+from saferepr._replay.run import randomness
 from saferepr._replay.run.callers import callers_of, names_for_the_console
 from saferepr._replay.run.inspector import HostReads, InputChanged, Inspector
 from saferepr._replay.run.project import Project
@@ -51,6 +53,7 @@ _DECODERS: dict[str, Callable[[str], object]] = {
     "dtype": dtype_named,
 }
 
+_Pause = Callable[[int], None] | None
 # This is what runs a start, and its inputs by name.
 _Loaded = tuple[Callable[[], None], dict[str, object]]
 
@@ -60,7 +63,7 @@ class Visit:
     """How a start runs for a person: from its callers, and with pauses at some places."""
 
     places: list[Location]
-    pause: Callable[[], None]
+    pause: Callable[[int], None]
     watched: Callable[[Callable[[], None]], None]
 
 
@@ -71,10 +74,12 @@ class Attempt:
     start: Start
     cut: int = 0
     follow: float | None = None  # The origin of this value is looked for.
-    edits_run: set[tuple[types.CodeType, int]] = field(default_factory=set)
+    seed: int = 0
+    drew_random_numbers: bool = False
+    edits_run: set[tuple[str, int]] = field(default_factory=set)  # Each is a file and a line.
     error: BaseException | None = None
     loaded: bool = False
-    cut_short: str | None = None  # It says why a visit does not run to the end of its block.
+    cut_short: str | None = None  # This says why a visit does not run to the end of its block.
     inputs: dict[str, str] = field(default_factory=dict)
     stand_ins: list[str] = field(default_factory=list)
     placeholders: list[str] = field(default_factory=list)
@@ -110,37 +115,44 @@ class Attempt:
             with ExitStack() as undo:
                 run = untraced(self._load, visit, undo)
                 self.loaded = True
+                undo.callback(untraced, self._note_draws, untraced(randomness.states))
                 untraced(self._enter_modes, undo)
                 run()
         except (Exception, SystemExit, InputChanged) as error:
             self.error = error
         self.placeholders = list(session.part(UsedPlaceholders))
 
+    def _note_draws(self, states_before: object) -> None:
+        self.drew_random_numbers = randomness.states() != states_before
+
     def _load(self, visit: Visit | None, undo: ExitStack) -> Callable[[], None]:
         tensors = Tensors(self.file)
-        pauses = visit.places if visit else self.project.edited_statements
+        pauses = visit.places if visit else [s.location for s in self.project.edited_statements]
+        pause = visit.pause if visit else None
         # They load first, since each pickle defines the user's classes anew.
         callers = callers_of(self.start, self.file.manifest, self._opener(tensors)) if visit else []
         names = names_for_the_console(callers, {at.file for at in pauses}) if visit else {}
-        _add_builtins({**names, PAUSE: visit.pause if visit else self._note_edit}, undo)
+        _add_builtins({**names, PAUSE: pause or self._note_edit}, undo)
         if self.start["kind"] == "operator":
-            run, roots = self._load_operator(self.start, tensors, bool(visit))
+            run, roots = self._load_operator(self.start, tensors, pause)
         elif self.start["kind"] == "call":
-            run, roots = self._load_call(self._opener(tensors)(self.start["pickle"]), bool(visit))
+            run, roots = self._load_call(self._opener(tensors)(self.start["pickle"]), pause)
         elif self.start["kind"] == "kernel":
-            run, roots = self._load_kernel(self._opener(tensors)(self.start["pickle"]), bool(visit))
+            run, roots = self._load_kernel(self._opener(tensors)(self.start["pickle"]), pause)
         else:
             unpickler = self._opener(tensors)(self.start["pickle"])
             run, roots = self._load_frame(unpickler, pauses, bool(visit))
-        self.project.bring_up_to_date()
+        self.project.bring_up_to_date(undo)
+        if visit:
+            run = functools.partial(visit.watched, run)
         for caller in callers:
             run = caller.calling(run)
         for file in {at.file for at in pauses}:
             pause_functions_in(file, pauses, undo)
         self._account_for(tensors, roots)
         session.part(UsedPlaceholders).clear()
-        torch.manual_seed(0)
-        return functools.partial(visit.watched, run) if visit else run
+        randomness.seed_all(self.seed)
+        return run
 
     def _opener(self, tensors: Tensors) -> Callable[[str], TensorUnpickler]:
         def code_of(data: bytes) -> types.CodeType:
@@ -150,9 +162,8 @@ class Attempt:
             self.file.read(name), tensor_at=tensors.tensor_at, loads=code_of
         )
 
-    def _note_edit(self) -> None:
-        frame = sys._getframe(1)
-        self.edits_run.add((frame.f_code, frame.f_lasti))
+    def _note_edit(self, line: int) -> None:
+        self.edits_run.add((sys._getframe(1).f_code.co_filename, line))
 
     def _load_frame(
         self, unpickler: TensorUnpickler, pauses: list[Location], is_visited: bool
@@ -162,8 +173,9 @@ class Attempt:
         home, global_values, local_values = unpickler.load()
         shown = unpickler.load()
         namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
-        namespace.update(global_values)
-        variables = {**local_values, **shown}
+        later_globals, later_locals = _later_variables(unpickler) if is_visited else ({}, {})
+        namespace.update(later_globals | global_values)
+        variables = {**later_locals, **local_values, **shown}
         if self.outline.function is None:
             namespace.update(variables)
         self.project.update_globals(namespace, file)
@@ -183,7 +195,7 @@ class Attempt:
         inputs = {n: v for n, v in {**global_values, **local_values}.items() if n not in unseen}
         return frame_code.runner(code, namespace, variables.values()), inputs
 
-    def _load_call(self, unpickler: TensorUnpickler, pauses: bool) -> _Loaded:
+    def _load_call(self, unpickler: TensorUnpickler, pause: _Pause) -> _Loaded:
         module, args, kwargs = unpickler.load()
         try:
             names = list(
@@ -200,17 +212,17 @@ class Attempt:
             given = [now[name] for name in names] if len(names) == len(args) else now["args"]
             return now["self"](*given, **{name: now[name] for name in kwargs})
 
-        return frame_code.calling_at(self.start["location"], variables, call, pauses), variables
+        return frame_code.calling_at(self.start["location"], variables, call, pause), variables
 
-    def _load_kernel(self, unpickler: TensorUnpickler, pauses: bool) -> _Loaded:
+    def _load_kernel(self, unpickler: TensorUnpickler, pause: _Pause) -> _Loaded:
         kernel, grid, arguments = unpickler.load()
 
         def call(now: Mapping[str, Any]) -> object:
             return kernel[tuple(grid)](**{name: now[name] for name in arguments})
 
-        return frame_code.calling_at(self.start["location"], arguments, call, pauses), arguments
+        return frame_code.calling_at(self.start["location"], arguments, call, pause), arguments
 
-    def _load_operator(self, start: OperatorStart, tensors: Tensors, pauses: bool) -> _Loaded:
+    def _load_operator(self, start: OperatorStart, tensors: Tensors, pause: _Pause) -> _Loaded:
         def decode(value: Encoded) -> object:
             if not isinstance(value, dict):
                 return [decode(item) for item in value] if isinstance(value, list) else value
@@ -232,7 +244,7 @@ class Attempt:
             return overload(**arguments | changed)
 
         variables = operands | shown
-        return frame_code.calling_at(start["location"], variables, call, pauses), operands
+        return frame_code.calling_at(start["location"], variables, call, pause), operands
 
     def _account_for(self, tensors: Tensors, roots: dict[str, object]) -> None:
         def place(tensor: torch.Tensor) -> object:
@@ -283,6 +295,14 @@ class Attempt:
         if taints := [t for t in (self.inspector.stand_ins, self.inspector.unsure) if t.keys]:
             stack.enter_context(HostReads(*taints))
         stack.enter_context(self.inspector)
+
+
+def _later_variables(unpickler: TensorUnpickler) -> tuple[dict[str, object], dict[str, object]]:
+    """The globals and locals that only the statements after the culprit's need."""
+    with ignoring(Exception):  # The file may lack them, or this machine their packages.
+        later_globals, later_locals = unpickler.load()
+        return later_globals, later_locals
+    return {}, {}
 
 
 def _add_builtins(names: dict[str, object], undo: ExitStack) -> None:

@@ -29,7 +29,7 @@ class Caller:
 
 
 def callers_of(start: Start, manifest: Manifest, opened: _Opener) -> list[Caller]:
-    """The nearest comes first."""
+    """The callers of the start's frame, the nearest first."""
     when = "culprit" if kind_of_fault(manifest) == "bad-operand" else "now"
     stack = [frame["location"] for frame in manifest["frames"] if frame["when"] == when]
     if manifest["diagnosis"] and when == "culprit":
@@ -81,7 +81,7 @@ def _value_of(text: str) -> object:
 
 
 def _as_objects(place: Place, manifest: Manifest, opened: _Opener) -> dict[str, object]:
-    """A caller that is a start itself has its objects in the file."""
+    """A caller's objects, which the file has only if that caller is a start itself."""
     for start in manifest["starts"]:
         if start["kind"] == "frame" and _is_same(place, start["location"]):
             with ignoring(Exception):  # Its text is better than no replay.

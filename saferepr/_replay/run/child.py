@@ -26,10 +26,10 @@ _STDERR = 2
 
 class ReplayProcess:
     def __init__(self, fault_file: Path, folder: Path) -> None:
-        """It takes over `folder`, a temporary one, for its scratch files and its result."""
+        """The child takes over `folder`, a temporary one, for its scratch files and its result."""
         self.folder, self._owner = folder, os.getpid()
         self._delivery: Delivery | None = None
-        # It is started by its path, since an editor's copy is not installed.
+        # The child is started by its path, since an editor's copy is not installed.
         main = os.path.join(PACKAGE, "__main__.py")
         self._process = subprocess.Popen(
             [sys.executable, main, "replay", str(fault_file.absolute()), "--into", str(folder)],
@@ -41,13 +41,14 @@ class ReplayProcess:
         atexit.register(self._close)
 
     def progress(self) -> Delivery:
-        """Its outcome is `running` until there is another."""
+        """The latest delivery, whose outcome is `running` until the child has found another."""
         status = self._process.poll()
-        if self._delivery is None:
+        # Under a debugger, the child delivers again when it has run to its end.
+        if self._delivery is None or (self._delivery["attached"] and not self._delivery["ending"]):
             try:
                 self._delivery = json.loads((self.folder / RESULT).read_bytes())
             except ours(OSError):
-                if status is not None:
+                if status is not None and self._delivery is None:
                     ending = f"the replay's process ended with status {status}"
                     self._delivery = unsupported(ending).delivery()
         # Under a debugger the child stays, stopped at the culprit.

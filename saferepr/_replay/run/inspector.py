@@ -49,6 +49,10 @@ class Finding:
     nan_origin: Origin | None
     origin: Origin | None
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.from_stand_in or self.from_unsure
+
 
 def _stack() -> list[Location]:
     return of_frame(sys._getframe()).stack

@@ -21,7 +21,7 @@ class Labels:
         self._by_memory = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]()
 
     def label_for(self, origin: Origin) -> int:
-        """Origins that were met earlier have lower labels."""
+        """The label of `origin`. Origins that were met earlier have lower labels."""
         if origin not in self._origins:
             self._origins.append(origin)
         return self._origins.index(origin)
@@ -49,6 +49,6 @@ class Labels:
         self.of(tensor)[once].copy_(labels[once])
 
     def add_input(self, tensor: torch.Tensor, elements: torch.Tensor, origin: Origin) -> None:
-        """Of inputs that share memory, the first keeps its name."""
+        """Labels an input's `elements`. Of inputs that share memory, the first keeps its name."""
         labels = self.of(tensor)
         self.set(tensor, labels.masked_fill(elements & (labels == NOWHERE), self.label_for(origin)))

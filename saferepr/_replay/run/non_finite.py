@@ -41,7 +41,7 @@ def _bad_elements(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 class NonFinite:
-    """Masks hold -inf on purpose, so theirs gets no label and is never an origin."""
+    """The origin of each NaN and infinity. A mask's -inf is on purpose, and has none."""
 
     def __init__(self) -> None:
         self.labels = Labels()

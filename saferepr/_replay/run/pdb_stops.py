@@ -8,12 +8,13 @@ from types import FrameType, TracebackType
 
 from saferepr._base import _torch
 from saferepr._base.places import Owner, owner_of
-from saferepr._base.text import say
 
 _HIDDEN = (Owner.SAFEREPR, Owner.LAUNCHER)
 
 
 class PdbStops(pdb.Pdb):
+    stays_at_the_end = False  # No real program waits behind pdb.
+
     def __init__(self) -> None:
         super().__init__(skip=_torch.MODE_PLUMBING)
         self._is_interacting = False
@@ -27,7 +28,6 @@ class PdbStops(pdb.Pdb):
 
     def stop_on(self, error: BaseException, traceback: TracebackType) -> None:
         sys.settrace(None)
-        say(f"{type(error).__name__}: {error}")
         self.reset()
         self.interaction(None, traceback)
         if self.quitting:
@@ -35,6 +35,9 @@ class PdbStops(pdb.Pdb):
 
     def stop_stepping(self) -> None:
         sys.settrace(None)
+
+    def is_stepping(self) -> bool:
+        return False
 
     def interaction(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
         self._is_interacting = True

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import ast
+import copy
 import difflib
 import functools
 import os
 import re
 import tokenize
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 from saferepr._base.interrupts import ignoring
-from saferepr._base.places import Location, short_path
+from saferepr._base.places import Location, Place, short_path
 from saferepr._base.source_code import parse
 from saferepr._replay.faultfile.manifest import FrameStart, Manifest
 from saferepr._replay.restart import environment
 from saferepr._replay.restart.edited_outline import edited_outline
 from saferepr._replay.restart.outline import Outline, outline_of
 from saferepr._replay.restart.pauses import functions_in
-from saferepr._replay.restart.revision import Revision
+from saferepr._replay.restart.redefinition import redefine
+from saferepr._replay.restart.revision import EditedStatement, Revision
 
 _SAME_FILE = 0.5
 
@@ -33,31 +36,37 @@ def _text_of(file: str) -> str | None:
 
 
 class Project:
-    """It rewrites the manifest in place, so that its paths and lines are today's."""
+    """Rewrites the manifest in place, so that its paths and lines are today's.
 
-    def __init__(self, manifest: Manifest) -> None:
+    Without `with_edits`, it is the project as it ran, and only its paths are today's.
+    """
+
+    def __init__(self, manifest: Manifest, with_edits: bool = True) -> None:
         self._old_root = _moved_root(manifest)
         self._new_root = os.getcwd()
         if self._old_root:
             _rewrite_paths(manifest, self._moved)
-        self._saved_sources = dict(manifest["sources"])
-        now = {file: _text_of(file) for file in self._saved_sources}
+        self.texts_then = dict(manifest["sources"])
+        changed = environment.edited_files(manifest["environment"]) if with_edits else []
+        on_disk = {file: _text_of(file) for file in {*self.texts_then, *changed}}
+        self.texts_now = self.texts_then | {f: t for f, t in on_disk.items() if t is not None}
+        digests = manifest["environment"]["digests"]
+        # The saved text has its secrets blanked out, so a digest is the better judge.
+        changed += [
+            file
+            for file, text in self.texts_then.items()
+            if with_edits and file not in digests and text.rstrip() != self.texts_now[file].rstrip()
+        ]
+        self.edited = sorted(file for file in changed if file in self.texts_now)
         self.revisions = {
-            file: Revision(file, self._saved_sources[file], text)
-            for file, text in now.items()
-            if text is not None and self._is_edited(file, text, manifest)
+            file: Revision(file, self.texts_then[file], self.texts_now[file])
+            for file in self.edited
+            if file in self.texts_then
         }
-        self.edited = sorted({*environment.edited_files(manifest["environment"]), *self.revisions})
         self._saved_lines = {id(start): start["location"]["line"] for start in manifest["starts"]}
         for place in _places_in(manifest):
             if revision := self.revisions.get(place["file"]):
                 place["line"] = revision.line_of(place["line"])
-
-    def _is_edited(self, file: str, text: str, manifest: Manifest) -> bool:
-        # The saved text has its secrets blanked out, so a digest is the better judge.
-        if (digest := manifest["environment"]["digests"].get(file)) is not None:
-            return environment.digest_of(file) != digest
-        return text.rstrip() != self._saved_sources[file].rstrip()
 
     def _moved(self, path: str) -> str:
         root = self._old_root
@@ -68,9 +77,9 @@ class Project:
         )
 
     def outline_of(self, start: FrameStart, cut: int) -> Outline:
-        """It has only the steps from `cut` on."""
+        """The start's outline in this version of the code, with only the steps from `cut` on."""
         file, function = start["location"]["file"], start["location"]["function"]
-        source, line = self._saved_sources.get(file, ""), self._saved_lines[id(start)]
+        source, line = self.texts_then.get(file, ""), self._saved_lines[id(start)]
         if (
             saved := outline_of(source, function, start["first_line"], line, start["column"])
         ) is None:
@@ -82,7 +91,7 @@ class Project:
         return edited
 
     def code_now(self, code: CodeType) -> CodeType:
-        """For code that was saved by value, as that of the main script is."""
+        """This version of code that was saved by value, as that of the main script is."""
         file = self._moved(code.co_filename)
         if (revision := self.revisions.get(file)) and (
             edited := revision.code_for(code)
@@ -91,41 +100,50 @@ class Project:
         return code if file == code.co_filename else _renamed(code, file)
 
     @functools.cached_property
-    def edited_statements(self) -> list[Location]:
-        """Of a file whose old text was not saved, any function may have been edited."""
+    def edited_statements(self) -> list[EditedStatement]:
+        """The edits. In a file whose old text was not saved, any function may hold one."""
         found = [at for revision in self.revisions.values() for at in revision.edited_statements()]
         for file in set(self.edited) - set(self.revisions):
-            tree = parse(_text_of(file) or "")
+            tree = parse(self.texts_now[file])
             functions = (
                 [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)] if tree else []
             )
             firsts = (f.body[bool(ast.get_docstring(f) and f.body[1:])] for f in functions)
-            found += [Location(file, first.lineno, "") for first in firsts]
+            found += [EditedStatement(Location(file, s.lineno, ""), s.lineno) for s in firsts]
         return found
 
     @property
+    def has_edits(self) -> bool:
+        """Whether more has changed than comments and blank lines."""
+        return bool(self.edited_statements) or self.changes_constants
+
+    @property
     def changes_constants(self) -> bool:
+        """Whether an edit may take effect without being run, as a constant or a default does."""
         is_unknown = len(self.edited) > len(self.revisions)
-        return is_unknown or any(each.changed_constants() for each in self.revisions.values())
+        return is_unknown or any(
+            each.changed_constants() or each.edited_headers() for each in self.revisions.values()
+        )
 
     def is_set_by_an_edit(self, file: str, name: str) -> bool:
         if revision := self.revisions.get(file):
             return name in revision.changed_constants()
         return (
             file in self.edited
-            and name in Revision(file, "", _text_of(file) or "").changed_constants()
+            and name in Revision(file, "", self.texts_now[file]).changed_constants()
         )
 
-    def bring_up_to_date(self) -> None:
-        for file in self.revisions:
-            for namespace in {
-                id(f.__globals__): f.__globals__ for f in functions_in(file)
-            }.values():
+    def bring_up_to_date(self, undo: ExitStack) -> None:
+        """Applies the edits to what was saved by value. An imported module has them already."""
+        for file, revision in self.revisions.items():
+            saved = [f for f in functions_in(file) if "__spec__" not in f.__globals__]
+            for namespace in {id(f.__globals__): f.__globals__ for f in saved}.values():
                 self.update_globals(namespace, file)
+            redefine(saved, revision, undo)
 
     def update_globals(self, namespace: dict[str, object], file: str) -> None:
         """Gives a script's saved globals what an edit added: constants, imports and functions."""
-        if revision := self.revisions.get(file):
+        if (revision := self.revisions.get(file)) and "__spec__" not in namespace:
             namespace.update(revision.changed_constants())
             for statement in revision.definitions():
                 defined: dict[str, object] = {}
@@ -136,10 +154,23 @@ class Project:
     def syntax_error(self) -> str | None:
         for file in self.edited:
             try:
-                compile(_text_of(file) or "", file, "exec", dont_inherit=True)
+                compile(self.texts_now[file], file, "exec", dont_inherit=True)
             except SyntaxError as error:
                 return f"{short_path(file)}:{error.lineno} has a syntax error: {error.msg}"
         return None
+
+
+def culprit_now(manifest: Manifest) -> Place | None:
+    """Where the diagnosed line is today, after an edit or a move, or None if it is gone."""
+    if not (manifest["diagnosis"] and (then := manifest["diagnosis"]["user"])):
+        return None
+    line, project = then["line"], Project(today := copy.deepcopy(manifest))
+    now = today["diagnosis"]["user"] if today["diagnosis"] else None
+    if not (now and os.path.isfile(now["file"])):
+        return None
+    revision = project.revisions.get(now["file"])
+    is_deleted = revision and any(line in edit.old and not edit.new for edit in revision.changes)
+    return None if is_deleted else now
 
 
 def _moved_root(manifest: Manifest) -> str | None:

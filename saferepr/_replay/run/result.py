@@ -7,10 +7,26 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict, cast
 
 from saferepr._base.places import Location, Place, short_path, users_location
+from saferepr._base.state import session
 from saferepr._base.text import listed, one_line, printable
 from saferepr._inspect.diagnosis.diagnosis import Row, row_lines
 
 Outcome = Literal["reproduced", "passed", "other-error", "unsupported", "running"]
+EditVerdict = Literal["fixes", "still-fails", "other-error", "untested"]
+
+_VERDICTS: dict[EditVerdict, str] = {
+    "fixes": "the edit fixes this input",
+    "still-fails": "the edited code has run, and still has the fault",
+    "other-error": "the edited code raises another error",
+    "untested": "a replay cannot test this edit: run the program again",
+}
+_SUMMARIES: dict[Outcome, str] = {
+    "reproduced": "the replay reproduced the fault",
+    "passed": "the replay ran without an error",
+    "other-error": "the replay met another error",
+    "unsupported": "this cannot be replayed",
+    "running": "the replay is running",
+}
 
 
 class ErrorDict(TypedDict):
@@ -33,6 +49,7 @@ class ResultDict(TypedDict):
     nan_origin: OriginDict | None
     origin: OriginDict | None
     edited: list[str]
+    edit: EditVerdict | None
     stand_ins: list[str]
     notes: list[str]
 
@@ -41,8 +58,21 @@ class Delivery(ResultDict):
     """What the child hands to its parent, or to an editor."""
 
     text: str
+    summary: str  # This is one sentence, for a notification.
+    is_good: bool
+    ending: str | None  # This says how a replay under a debugger has ended, once it has.
     stops: bool  # There is a place to stop at.
     attached: bool  # The child has a debugger, and will stop there.
+
+
+class Delivered:
+    """The latest delivery of this process, which is None unless the process is a replay."""
+
+    latest: Delivery | None = None
+
+
+def delivered() -> Delivery | None:
+    return session.part(Delivered).latest
 
 
 def public_part(delivery: ResultDict) -> ResultDict:
@@ -79,6 +109,8 @@ class Result:
     origin: Origin | None = None
     bad_value: str = "NaN or infinity"
     edited: list[str] = field(default_factory=list)
+    edit: EditVerdict | None = None
+    had_a_fault: bool = True
 
     def to_dict(self) -> ResultDict:
         stack = [location.to_dict() for location in self.stack]
@@ -91,12 +123,28 @@ class Result:
             "nan_origin": self.nan_origin.to_dict() if self.nan_origin else None,
             "origin": self.origin.to_dict() if self.origin else None,
             "edited": self.edited,
+            "edit": self.edit,
             "stand_ins": self.stand_ins,
-            "notes": self.notes,
+            "notes": self._all_notes(),
         }
 
     def delivery(self, stops: bool = False, attached: bool = False) -> Delivery:
-        return {**self.to_dict(), "text": str(self), "stops": stops, "attached": attached}
+        summary = _VERDICTS[self.edit] if self.edit else _SUMMARIES[self.outcome]
+        if self.outcome == "unsupported" and self.notes and not self.edit:
+            summary += f": {self.notes[0]}"
+        expected = "reproduced" if self.had_a_fault else "passed"
+        return {
+            **self.to_dict(),
+            "text": str(self),
+            "summary": as_sentence(summary),
+            "is_good": self.edit == "fixes" if self.edit else self.outcome == expected,
+            "ending": None,
+            "stops": stops,
+            "attached": attached,
+        }
+
+    def _all_notes(self) -> list[str]:
+        return [_VERDICTS[self.edit], *self.notes] if self.edit else self.notes
 
     def __str__(self) -> str:
         headline = f"saferepr replay: {self.outcome}"
@@ -130,7 +178,11 @@ class Result:
             if path not in self.stand_ins:
                 by_source.setdefault(source, []).append(path)
         rows += [Row("inputs", f"{s}: {listed(paths, 4)}") for s, paths in by_source.items()]
-        return rows + [Row("note", note) for note in self.notes]
+        return rows + [Row("note", note) for note in self._all_notes()]
+
+
+def as_sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def _quoted(location: Location) -> list[Row]:

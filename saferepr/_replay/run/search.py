@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import io
 import itertools
-import linecache
 import math
 import re
 from collections.abc import Iterator
@@ -12,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 
-from saferepr._base.places import Cells, short_path
-from saferepr._base.source_code import source_of
+from saferepr._base.places import Cells, Location, short_path
+from saferepr._base.source_code import is_in_training_loop
 from saferepr._base.state import session
 from saferepr._base.text import listed
-from saferepr._inspect.diagnosis.target import of_traceback
+from saferepr._inspect.diagnosis.target import causes, of_traceback
 from saferepr._replay.faultfile.fault_file import OPTIONS, FaultFile
 from saferepr._replay.faultfile.loading import dtype_named
 from saferepr._replay.faultfile.manifest import Start, kind_of_fault
@@ -24,6 +26,7 @@ from saferepr._replay.faultfile.options import restore_options
 from saferepr._replay.restart import environment
 from saferepr._replay.restart.soundness import Flow
 from saferepr._replay.run.attempt import Attempt
+from saferepr._replay.run.experiment import judge
 from saferepr._replay.run.inspector import InputChanged
 from saferepr._replay.run.isolation.confinement import Confinement
 from saferepr._replay.run.isolation.cpu_only import make_cuda_mean_cpu
@@ -38,12 +41,10 @@ from saferepr._replay.run.verdict import (
     summary_of,
     title_of,
 )
+from saferepr._replay.run.versions import Versions
 
 _BEST_FIRST = ("reproduced", "passed", "other-error", "unsupported")
-_UNTESTED = (
-    "an edit lies before the saved inputs, or off the way from them to the culprit, "
-    "so a replay cannot test it: run the program again"
-)
+_BEST_VERDICT_FIRST = ("fixes", "still-fails", "other-error")
 
 
 class _Tried(NamedTuple):
@@ -52,11 +53,9 @@ class _Tried(NamedTuple):
 
     @property
     def rank(self) -> float:
-        """The lowest wins. What has run the user's edit beats what has not."""
-        if self.is_fixed:
-            return -math.inf
-        if self.attempt.edits_run and self.result.outcome != "unsupported":
-            return -len(self.attempt.edits_run)
+        """The lowest wins. An attempt that has tested the user's edit beats one that has not."""
+        if self.result.edit in _BEST_VERDICT_FIRST:
+            return _BEST_VERDICT_FIRST.index(self.result.edit) - len(_BEST_VERDICT_FIRST)
         if self.result.outcome == "reproduced":
             # Real values beat zeros, and any of the user's code beats the lone operator.
             return 0.2 if self.result.start == "operator" else 0.1 if self.attempt.lost else 0
@@ -64,8 +63,10 @@ class _Tried(NamedTuple):
         return 0.5 if may_be_the_fault(self.attempt) else _BEST_FIRST.index(self.result.outcome)
 
     @property
-    def is_fixed(self) -> bool:
-        return self.result.outcome == "passed" and self.attempt.has_run_an_edit
+    def is_final(self) -> bool:
+        if self.result.edit:
+            return self.result.edit in ("fixes", "still-fails")
+        return self.result.outcome == "reproduced" and not self.attempt.lost
 
 
 class Search:
@@ -73,7 +74,10 @@ class Search:
 
     def __init__(self, file: FaultFile, scratch: str) -> None:
         self._file = file
+        self._file_then = copy.copy(file)
+        self._file_then.manifest = copy.deepcopy(file.manifest)
         self._project = Project(file.manifest)
+        self._project_then = Project(self._file_then.manifest, with_edits=False)
         self._notes = list(file.manifest["skipped"])
         self._confinement = Confinement(scratch)
         self.scratch = self._confinement.scratch
@@ -82,15 +86,40 @@ class Search:
         interpret_kernels()
         torch.set_default_dtype(dtype_named(file.manifest.get("default_dtype", "float32")))
         session.part(Cells).learn_from(file.manifest["cells"].get)
-        for name, source in file.manifest["sources"].items():
-            if not source_of(name):  # It is a notebook's cell, or a file of another machine.
-                linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        project = self._project
+        self._versions = Versions(project.texts_now, project.texts_then, project.edited)
 
     def fresh(self, start: Start, cut: int, follow: float | None = None) -> Attempt:
+        return self._prepared(Attempt(self._file, self._project, start, cut, follow))
+
+    def _prepared(self, attempt: Attempt) -> Attempt:
         self.scratch.forget()
-        if start["kind"] != "operator":
-            restore_options(self._file.read(OPTIONS), self._project.is_set_by_an_edit)
-        return Attempt(self._file, self._project, start, cut, follow)
+        if attempt.start["kind"] != "operator":
+            restore_options(self._file.read(OPTIONS), attempt.project.is_set_by_an_edit)
+        return attempt
+
+    def _judged(self, attempt: Attempt, tests_edits: bool) -> _Tried:
+        def run_new(seed: int) -> Attempt:
+            again = Attempt(self._file, self._project, attempt.start, attempt.cut, seed=seed)
+            self._prepared(again).run()
+            return again
+
+        def run_old(seed: int) -> Attempt:
+            place = self._file.manifest["starts"].index(attempt.start)
+            start = self._file_then.manifest["starts"][place]
+            old = Attempt(self._file_then, self._project_then, start, attempt.cut, seed=seed)
+            with self._versions.as_it_ran():
+                self._prepared(old).run()
+            return old
+
+        side_effects, verdict = self._side_effects(), None
+        if tests_edits:
+            # The user has seen what the code prints, and need not see it for each trial.
+            with contextlib.redirect_stdout(io.StringIO()):
+                verdict, attempt = judge(attempt, run_old, run_new)
+        result = result_of(attempt, verdict)
+        result.notes += side_effects
+        return _Tried(result, attempt)
 
     def run(self) -> tuple[Result, Attempt | None]:
         """The result, and the attempt that it describes."""
@@ -98,44 +127,50 @@ class Search:
             return replace(unsupported(problem), edited=self._project.edited), None
         # Only the best attempt is kept, since each holds its own copy of the tensors.
         best: _Tried | None = None
-        summaries: list[str] = []
+        summaries: list[tuple[Start, str]] = []
         origins: list[Origin] = []
         is_searching = kind_of_fault(self._file.manifest) not in (None, "device-mismatch")
         diagnosed = (self._file.manifest["diagnosis"] or {"value": None}).get("value")
         follow = diagnosed if isinstance(diagnosed, (int, float)) else None
         for attempt in self._attempts(self._file.manifest["starts"], follow):
             if isinstance(attempt.error, InputChanged):
-                summaries.append(summary_of(attempt))
+                summaries.append((attempt.start, summary_of(attempt)))
                 continue
-            tried = _Tried(result_of(attempt), attempt)
+            tried = self._judged(attempt, is_searching and self._project.has_edits)
             origins += _certain_origins(attempt)
-            tried.result.notes += self._side_effects()
-            summaries += [] if tried.result.outcome == "reproduced" else [summary_of(attempt)]
+            if tried.result.outcome != "reproduced":
+                summaries.append((attempt.start, summary_of(tried.attempt)))
             # Without a fault to look for, the first start that runs is the answer.
             is_answer = not is_searching and _is_conclusive(attempt)
             if best is None or is_answer or tried.rank < best.rank:
                 best = tried
-            is_found = tried.result.outcome == "reproduced" and not attempt.lost
-            is_found &= not self._has_untested_edits(tried)
-            if is_answer or is_found or tried.is_fixed:
+            if is_answer or tried.is_final:
                 break
         if best is None:
             return unsupported(*self._notes or ["no frame of the user's could be replayed"]), None
-        others = [summary for summary in summaries if summary != summary_of(best.attempt)]
-        reasons = [*self._notes, *dict.fromkeys(others)]
-        if best.result.start == "operator":
-            first, *reasons = reasons or ["none of your own code was on the stack"]
-            reasons.insert(0, f"only the operator was replayed: {first}")
-        best.result.notes += reasons
-        best.result.edited = self._project.edited
-        if not best.is_fixed and self._has_untested_edits(best):
-            best.result.notes.insert(0, _UNTESTED)
+        if best.result.edit is None:
+            best.result.notes += self._why_not_from_elsewhere(best.attempt.start, summaries)
         if best.result.outcome == "reproduced":
             self._look_further_back(best, origins)
         return best
 
-    def _has_untested_edits(self, tried: _Tried) -> bool:
-        return len(tried.attempt.edits_run) < len(self._project.edited_statements)
+    def _why_not_from_elsewhere(self, used: Start, summaries: list[tuple[Start, str]]) -> list[str]:
+        others = [summary for start, summary in summaries if start is not used]
+        reasons = [*self._notes, *dict.fromkeys(others)]
+        if used["kind"] != "operator":
+            return reasons
+        first, *reasons = reasons or ["none of your own code was on the stack"]
+        return [f"only the operator was replayed: {first}", *reasons]
+
+    def outer_frames(self, found: Attempt) -> Iterator[tuple[Start, int]]:
+        """The training loop's start, with its first and last cuts, unless `found` began there."""
+        if not (found.start["kind"] == "frame" and _is_training(found.start)):
+            for start in self._file.manifest["starts"]:
+                if start["kind"] == "frame" and start is not found.start and _is_training(start):
+                    yield from (
+                        (start, cut)
+                        for cut in dict.fromkeys(start["cuts"][:1] + start["cuts"][-1:])
+                    )
 
     def _look_further_back(self, best: _Tried, origins: list[Origin]) -> None:
         """Looks for the line that made the value, which may lie in an earlier step or a caller."""
@@ -151,7 +186,8 @@ class Search:
             origins, itertools.chain.from_iterable(map(_certain_origins, others))
         )
         result.origin = next((o for o in found if o.location), next(iter(origins), result.origin))
-        if not (result.nan_origin or math.isfinite(value)):
+        is_an_input = result.origin is not None and result.origin.input is not None
+        if not math.isfinite(value) and (is_an_input or not result.nan_origin):
             result.nan_origin, result.bad_value = result.origin, Result.bad_value
 
     def _side_effects(self) -> list[str]:
@@ -174,16 +210,21 @@ class Search:
                 cuts = _later_cuts(attempt, cuts[1:])
 
 
+def _is_training(start: Start) -> bool:
+    return is_in_training_loop(Location.of(start["location"]))
+
+
 def _certain_origins(attempt: Attempt) -> list[Origin]:
     finding = finding_like_the_devices(attempt)
     return [finding.origin] if finding and finding.origin and finding.origin.is_certain else []
 
 
 def _is_conclusive(attempt: Attempt) -> bool:
-    """An error that the replay's own limits caused is a reason to start later."""
-    return attempt.loaded and not (
-        attempt.error and (attempt.placeholders or isinstance(attempt.error, PermissionError))
+    """Whether the attempt ran as the program would. If not, a later start may."""
+    is_limited = attempt.placeholders or any(
+        isinstance(cause, PermissionError) for cause in causes(attempt.error)
     )
+    return attempt.loaded and not (attempt.error and is_limited)
 
 
 def _later_cuts(attempt: Attempt, cuts: list[int]) -> list[int]:

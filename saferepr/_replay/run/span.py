@@ -10,7 +10,7 @@ from saferepr._inspect.diagnosis.diagnosis import DiagnosisDict
 
 
 def is_at(found: Location | None, wanted: Place | None) -> bool:
-    """It goes by base name, since the file may have come from another machine."""
+    """Whether two places agree. Files go by base name, since one may be another machine's."""
     if found is None or wanted is None:
         return wanted is None
     is_same_file = ntpath.basename(found.file) == ntpath.basename(wanted["file"])
@@ -25,7 +25,7 @@ class SuspectStretch:
         self._ruled_out, self._is_past = ruled_out, False
 
     def holds(self, stack: Sequence[Location]) -> bool:
-        """Tell it of every call that has a rule, in order."""
+        """Whether a call lies in the stretch. Ask for every call that has a rule, in order."""
         if not (stack and any(is_at(stack[-1], place) for place in self._ruled_out)):
             return not self._is_past and self._is_between_the_lines(stack)
         user = users_location(stack)
@@ -36,7 +36,7 @@ class SuspectStretch:
         return False
 
     def _is_between_the_lines(self, stack: Sequence[Location]) -> bool:
-        """Lines can be ordered only within one function, and only if no loop came round between."""
+        """Whether a call may lie between the two lines, if they are in order in one function."""
         after, before = self._after, self._before
         if not (after and before) or after["function"] != before["function"]:
             return True

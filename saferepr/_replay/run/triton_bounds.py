@@ -44,7 +44,7 @@ _ACCESSES = {
 class KernelError(IndexError):
     """A kernel has left its tensors, or failed an assertion of its own."""
 
-    read: list[torch.Tensor]  # It had loaded from these by then.
+    read: list[torch.Tensor]  # The kernel had loaded from these by then.
 
 
 class TooSlowError(NotImplementedError):
@@ -52,7 +52,7 @@ class TooSlowError(NotImplementedError):
 
 
 class _Stop(BaseException):
-    """It carries an error past the interpreter, which would bury any Exception under its own."""
+    """Carries an error past the interpreter, which would bury any Exception under its own."""
 
 
 class _CheckedLaunch:

@@ -11,24 +11,33 @@ import torch
 from saferepr._base.places import Location, users_location
 from saferepr._base.text import listed, one_line, size_text
 from saferepr._inspect.diagnosis.diagnosis import json_number
-from saferepr._inspect.diagnosis.target import of_traceback
+from saferepr._inspect.diagnosis.target import causes, of_traceback
 from saferepr._inspect.display.numbers import number_text
 from saferepr._replay.faultfile.loading import NotInThisTorchError
 from saferepr._replay.faultfile.manifest import Manifest, Start, kind_of_fault
+from saferepr._replay.faultfile.placeholder import PlaceholderError
 from saferepr._replay.faultfile.proof import operand_digest
 from saferepr._replay.run.attempt import Attempt
 from saferepr._replay.run.inspector import Finding, InputChanged
-from saferepr._replay.run.result import Origin, Outcome, Result
+from saferepr._replay.run.result import EditVerdict, Origin, Outcome, Result
 from saferepr._replay.run.span import is_at
 from saferepr._replay.run.triton_bounds import KernelError, TooSlowError
 
 # Torch has no class or code for these errors, so their texts are all that tells them apart.
 _NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype")
-_KNOWN = ("bad-operand", "kernel-fault")
 
 
 def _lacks_a_kernel(error: BaseException) -> bool:
     return isinstance(error, NotInThisTorchError) or bool(_NO_KERNEL.search(str(error)))
+
+
+def limit_met_by(error: BaseException | None) -> str | None:
+    """The limit of a replay that caused `error`, which the program would then not have raised."""
+    for cause in causes(error):
+        is_refusal = isinstance(cause, (PermissionError, PlaceholderError, TooSlowError))
+        if is_refusal or _lacks_a_kernel(cause):
+            return one_line(str(cause))
+    return None
 
 
 def _same_value(found: float, wanted: float | str | None) -> bool:
@@ -37,16 +46,16 @@ def _same_value(found: float, wanted: float | str | None) -> bool:
     return json_number(found) == wanted
 
 
-def _is_the_fault(finding: Finding, manifest: Manifest) -> bool:
+def _is_the_fault(finding: Finding, manifest: Manifest, any_value: bool = False) -> bool:
     diagnosis = manifest["diagnosis"]
-    if diagnosis is None or finding.from_stand_in or finding.from_unsure:
+    if diagnosis is None or finding.is_in_doubt:
         return False
     if diagnosis["kind"] == "unknown":
         return finding.in_span
     is_on_the_way = any(is_at(line, diagnosis["user"]) for line in finding.stack)
     if diagnosis["kind"] == "kernel-fault":
         return is_on_the_way
-    if not _same_value(finding.breach.value, diagnosis.get("value")):
+    if not (any_value or _same_value(finding.breach.value, diagnosis.get("value"))):
         return False
     if manifest.get("in_graph"):  # The compiler has other operators, and knows fewer lines.
         return is_on_the_way
@@ -61,6 +70,13 @@ def _is_the_kernels_fault(error: BaseException, attempt: Attempt) -> bool:
     taints = inspector.stand_ins, inspector.unsure
     is_in_doubt = any(taint.affect(tensor) for taint in taints for tensor in error.read)
     return not is_in_doubt and any(is_at(line, diagnosis["user"]) for line in stack_of(attempt))
+
+
+def breaks_the_culprits_rule(attempt: Attempt) -> bool:
+    """Whether the attempt fails as the program did, though perhaps on another value."""
+    if finding := attempt.inspector.finding:
+        return _is_the_fault(finding, attempt.file.manifest, any_value=True)
+    return outcome_of(attempt) == "reproduced"
 
 
 def may_be_the_fault(attempt: Attempt) -> bool:
@@ -89,7 +105,7 @@ def finding_like_the_devices(attempt: Attempt) -> Finding | None:
 
 
 def error_of(attempt: Attempt) -> BaseException | None:
-    """A broken rule counts even if the user's code caught or replaced its error."""
+    """The attempt's error. A broken rule counts even if the user's code has caught it."""
     return attempt.inspector.finding.error if attempt.inspector.finding else attempt.error
 
 
@@ -109,8 +125,7 @@ def outcome_of(attempt: Attempt) -> Outcome:
         return "unsupported" if is_mismatch else "passed"
     if _is_the_kernels_fault(error, attempt):
         return "reproduced"
-    is_beyond_it = not attempt.loaded or _lacks_a_kernel(error) or isinstance(error, TooSlowError)
-    return "unsupported" if is_beyond_it else "other-error"
+    return "unsupported" if not attempt.loaded or limit_met_by(error) else "other-error"
 
 
 def title_of(start: Start) -> str:
@@ -130,6 +145,8 @@ def summary_of(attempt: Attempt) -> str:
         return f"{title} broke a rule, but the device did not stop at this call"
     if finding and finding.from_unsure:
         return f"{title} broke a rule, but on unsure values"
+    if attempt.loaded and (limit := limit_met_by(error)):
+        return f"{title} met a limit of the replay: {limit}"
     verb = "raised" if attempt.loaded else "could not be loaded:"
     return f"{title} {verb} {one_line(f'{type(error).__name__}: {error}')}"
 
@@ -170,7 +187,7 @@ def _why_it_passed(attempt: Attempt) -> list[str]:
     return [*notes, "`saferepr run --mode guard` stops at the culprit with every tensor intact"]
 
 
-def _notes(attempt: Attempt, outcome: str) -> list[str]:
+def _notes(attempt: Attempt, outcome: str, edit: EditVerdict | None) -> list[str]:
     manifest, error, notes = attempt.file.manifest, error_of(attempt), []
     if over := [path for path in attempt.stand_ins if path not in attempt.lost]:
         budget = size_text(manifest.get("budget", 0))
@@ -185,14 +202,12 @@ def _notes(attempt: Attempt, outcome: str) -> list[str]:
         notes.append(
             "the CPU lacks a kernel for this; a wider dtype is not tried, as it hides faults"
         )
+    elif attempt.loaded and outcome == "unsupported" and (limit := limit_met_by(error)):
+        notes.insert(0, f"the error is the replay's, and not the program's: {limit}")
     if outcome == "unsupported" and not error:
         return ["a CPU run cannot show a device mismatch: every tensor is on the CPU", *notes]
-    if outcome == "passed" and attempt.has_run_an_edit and kind_of_fault(manifest) in _KNOWN:
-        caveats = "; ".join(differences(attempt))
-        doubt = f"the edit may fix this input, but {caveats}"
-        return [*notes, doubt if caveats else "the edit fixes this input"]
-    if outcome == "reproduced" and attempt.edits_run:
-        notes.append("the edited code has run, and still has the fault")
+    if edit:  # The verdict on the edit is the answer, and guesses at other causes would blur it.
+        return notes
     if outcome == "passed":
         return notes + _why_it_passed(attempt)
     if outcome == "other-error" and manifest["diagnosis"]:
@@ -208,12 +223,12 @@ def _why_it_is_another(attempt: Attempt) -> str:
     return f"this is not the diagnosed fault{_because(attempt)}"
 
 
-def result_of(attempt: Attempt) -> Result:
+def result_of(attempt: Attempt, edit: EditVerdict | None = None) -> Result:
     error, outcome = error_of(attempt), outcome_of(attempt)
     finding = attempt.inspector.finding
     return Result(
         outcome=outcome,
-        notes=_notes(attempt, outcome),
+        notes=_notes(attempt, outcome, edit),
         start=attempt.start["kind"],
         title=title_of(attempt.start),
         error=error,
@@ -221,8 +236,11 @@ def result_of(attempt: Attempt) -> Result:
         inputs=attempt.inputs,
         stand_ins=attempt.stand_ins,
         nan_origin=_nan_origin(attempt),
-        origin=None if not finding or _is_in_doubt(finding) else finding.origin,
+        origin=None if not finding or finding.is_in_doubt else finding.origin,
         bad_value=_bad_value(finding),
+        edited=attempt.project.edited,
+        edit=edit,
+        had_a_fault=kind_of_fault(attempt.file.manifest) is not None,
     )
 
 
@@ -232,13 +250,9 @@ def _bad_value(finding: Finding | None) -> str:
     return f"the value {number_text(finding.breach.value, finding.breach.values.dtype)}"
 
 
-def _is_in_doubt(finding: Finding) -> bool:
-    return finding.from_stand_in or finding.from_unsure
-
-
 def _nan_origin(attempt: Attempt) -> Origin | None:
     finding, non_finite = attempt.inspector.finding, attempt.inspector.non_finite
     if finding is None:
         first = non_finite.first if non_finite else None
         return first if first and first.is_certain else None
-    return None if _is_in_doubt(finding) else finding.nan_origin
+    return None if finding.is_in_doubt else finding.nan_origin

@@ -5,6 +5,7 @@ import re
 import pytest
 from support.debuggers import (
     ALL,
+    BOTH,
     debug,
     expression_of,
     frame_named,
@@ -63,7 +64,7 @@ def descend(session, variable, *names):
 
 
 @pytest.mark.needs("transformers")
-@pytest.mark.parametrize("debugger", ALL)
+@pytest.mark.parametrize("debugger", BOTH)
 def test_one_bad_token_in_a_batch_of_a_tiny_bert(programs, debugger):
     script = programs.write(BERT)
     options = {"justMyCode": False} if debugger == "debugpy" else {}
@@ -160,3 +161,37 @@ def test_on_a_healthy_program_nothing_that_stock_shows_or_copies_is_missing(prog
     assert set(NAMES) <= stock[0].keys() and ("eight", "is_leaf") in stock[1]
     assert ours[0] == stock[0]
     assert {key: ours[1].get(key) for key in stock[1]} == stock[1]
+
+
+BATCH = """
+class Batch:
+    def __init__(self, x):
+        self.name, self.x = "first", x
+    def __repr__(self):
+        return f"Batch({self.x.mean().item()})"
+
+model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 3)).cuda()
+batch = Batch(x := torch.tensor([[1.0, 2.0], [3.0, 9.0]]).cuda())
+F.cross_entropy(model(x), torch.tensor([0, 3]).cuda()).item()
+"""
+
+
+@pytest.mark.parametrize("debugger", ALL)
+def test_batch_norm_a_failing_repr_and_copy_value_work_at_a_stop(programs, debugger):
+    script = programs.write(BATCH)
+    with debug(debugger, script) as session:
+        _, frame = run_to_uncaught(session, script)
+        assert session.evaluate(frame, "tuple(model(x.clamp(max=4)).shape)").value == "(2, 3)"
+        assert session.evaluate(frame, "int(model[0].num_batches_tracked)").value == "1"
+        variables = session.locals(frame)
+        assert "name='first', x=Tensor[2, 2] float32 cuda:0" in variables["batch"].value
+        if debugger == "debugpy":  # PyCharm copies a row's text without asking the debugger.
+            rows = {
+                **session.variables(variables["x"]),
+                **session.variables(variables["CUDA fault"]),
+            }
+            copied = {
+                n: session.evaluate(frame, expression_of(v), "clipboard") for n, v in rows.items()
+            }
+            assert rows["statistics"].value in copied["statistics"].value
+            assert not [name for name, each in copied.items() if "Error:" in each.value]

@@ -183,3 +183,82 @@ def test_an_operator_alone_can_be_mended_and_run(programs, monkeypatch):
     """)
     _, said = replay_with_pdb(programs, script, "index = index % 4", "c")
     assert "ended without an error" in said
+
+
+TRAINING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x, labels):
+        scores = self.head(x)
+        return F.cross_entropy(scores, labels)  # CULPRIT
+
+net = Net().cuda()
+optimizer = torch.optim.Adam(net.parameters())
+for step in range(4):
+    x, labels = torch.ones(2, 4).cuda(), torch.tensor([0, step]).cuda()
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        loss = net(x, labels)
+    optimizer.zero_grad()  # ZERO
+    loss.backward()
+    optimizer.step()  # STEP
+"""
+
+
+def step_to_the_end(child, script, stop, frame):
+    """Steps well past the end of the loop's body, and returns the lines and the last stop."""
+    lines = [frame.line]
+    for _ in range(10):
+        child.step_over(stop)
+        stop, frame = wait_in(child, script)
+        lines.append(frame.line)
+    return lines, stop, frame
+
+
+@pytest.mark.parametrize("debugger", ALL)
+def test_a_fix_saved_at_the_stop_replays_through_the_optimizers_step_and_stays(programs, debugger):
+    script = programs.write(TRAINING)
+    with debug(debugger, script, env={"SAFEREPR": "guard"}) as session:
+        _, stopped = run_to_uncaught(session, script)
+        script.write_text(script.read_text().replace("scores, labels)", "scores, labels % 3)"))
+        assert "scores, labels)" in session.evaluate(stopped, "str(cuda_fault.report)[-900:]").value
+        child = start_replay(session, stopped, "(replay := saferepr.replay())")
+        child.run()
+        stop, frame = wait_in(child, script)
+        assert frame.line == line_marked(script)
+        lines, stop, frame = step_to_the_end(child, script, stop, frame)
+        last = line_marked(script, "STEP")
+        assert line_marked(script, "ZERO") in lines and lines[-3:] == [last] * 3, lines
+        assert child.evaluate(frame, "int(optimizer.state[net.head.bias]['step'])").value == "4"
+        child.resume(stop)
+        assert "fixes" in session.evaluate(stopped, "replay.to_dict()['edit']").value
+
+
+@pytest.mark.parametrize("debugger", ALL)
+def test_no_step_leaves_a_replay_that_has_ended_with_its_error(programs, debugger):
+    script = programs.write(TRAINING)
+    with debug(debugger, script, env={"SAFEREPR": "guard"}) as session:
+        child = start_replay(session, run_to_uncaught(session, script)[1])
+        child.run()
+        lines, stop, frame = step_to_the_end(child, script, *wait_in(child, script))
+        assert set(lines) == {line_marked(script)}
+        assert child.evaluate(frame, "labels.tolist()").value == "[0, 3]"
+        child.resume(stop)
+
+
+@pytest.mark.parametrize("debugger", BOTH)
+def test_from_an_ordinary_breakpoint_a_replay_goes_on_until_its_confinement_ends_it(
+    programs, debugger
+):
+    script = programs.write("import os\n" + TRAINING + "    os.system('true')  # REFUSED\n")
+    with debug(debugger, script) as session:
+        child = start_replay(session, run_to_line(session, script, line_marked(script, "ZERO"))[1])
+        child.run()
+        lines, stop, frame = step_to_the_end(child, script, *wait_in(child, script))
+        assert line_marked(script, "STEP") in lines and frame.line == line_marked(script, "REFUSED")
+        assert stop.reason == "step"
+        assert child.evaluate(frame, "bool(net.head.bias.grad.any())").value == "True"
+        child.resume(stop)
+        assert "though the program could: a replay may not start" in session.output + child.output

@@ -45,6 +45,14 @@ FIXES = {
         "import math\n\ndef cut(x):\n    return x.clamp(max=math.floor(1.5))\n\n"
         "def loss_of(scores, labels):\n    labels = cut(labels)\n",
     ),
+    "a new default": (
+        "labels):\n    shifted = labels + SHIFT",
+        "labels, by=0):\n    shifted = labels + by",
+    ),
+    "a new method": (
+        "self.head(x), labels)",
+        "self.head(x), self.cut(labels))\n\n    def cut(self, labels):\n        return labels % 2",
+    ),
     "a caller": ("self.head(x), labels)", "self.head(x), labels - 1)"),
     "the loop": ("        loss = net(", "        labels = labels % 2\n        loss = net("),
 }
@@ -73,7 +81,7 @@ def test_a_fix_passes(programs, project, fix):
     edited = edit(project, *FIXES[fix])
     replay = programs.replay()
     assert (replay["outcome"], replay["edited"]) == ("passed", [edited]), replay
-    assert "the edit fixes this input" in replay["notes"]
+    assert (replay["edit"], replay["notes"]) == ("fixes", ["the edit fixes this input"])
 
 
 def test_an_edit_that_does_not_help_is_reproduced_at_its_new_line(programs, project):
@@ -94,7 +102,94 @@ def test_an_edit_that_does_not_help_is_reproduced_at_its_new_line(programs, proj
 def test_an_edit_before_the_saved_inputs_cannot_be_tested(programs, project):
     edit(project, "nn.Linear(4, 3)", "nn.Linear(4, 4)")
     replay = programs.replay()
-    assert replay["outcome"] == "reproduced" and "a replay cannot test it" in replay["notes"][0]
+    assert (replay["outcome"], replay["edit"]) == ("reproduced", "untested")
+    assert replay["notes"] == ["a replay cannot test this edit: run the program again"]
+
+
+def test_an_edit_that_raises_is_blamed_unless_a_part_of_it_could_not_run(programs, project):
+    edit(project, "labels + SHIFT", "labels + SHIFTED")
+    assert programs.replay()["edit"] == "other-error"
+    edit(project, "labels + SHIFTED", "labels + SHIFT")
+    edit(project, "self.head = nn", "self.shift, self.head = 1, nn")
+    edit(project, "self.head(x), labels)", "self.head(x), labels - self.shift)")
+    assert programs.replay()["edit"] == "untested"
+
+
+LUCKY = {
+    "a rare draw": """
+        import random
+        random.seed(0)
+        def step(table):
+            scale = 1.0
+            return table[torch.tensor([random.randint(0, 200)]).cuda()] * scale
+        table = torch.ones(200).cuda()
+        for i in range(2000):
+            step(table).item()
+    """,
+    "state that has moved on": """
+        class Ring:
+            at = 8
+            def put(self, memory):
+                scale = 1.0
+                memory[torch.arange(4).cuda() + self.at] = scale
+                self.at = 0
+        ring, memory = Ring(), torch.zeros(10).cuda()
+        torch.cuda._sleep(10**9)
+        for _ in range(1):
+            ring.put(memory)
+        torch.cuda.synchronize()
+    """,
+}
+
+
+@pytest.mark.parametrize("luck", LUCKY)
+def test_an_edit_fixes_nothing_if_the_old_code_passes_too(programs, luck):
+    programs.run(script := programs.write(LUCKY[luck]))
+    edit([script], "scale = 1.0", "scale = 2.0")
+    replay = programs.replay()
+    assert replay["edit"] == "untested" and "edit" not in str(replay["notes"][1:]), replay
+
+
+def test_code_that_draws_random_numbers_is_judged_over_several_seeds(programs):
+    script = programs.write("""
+        import random
+        def step(table):
+            return table[torch.tensor([random.randint(0, 2)]).cuda()]
+        table = torch.ones(2).cuda()
+        for i in range(200):
+            step(table).item()
+    """)
+    programs.run(script)
+    edit([script], "    return table[", "    random.random()\n    return table[")
+    assert programs.replay()["edit"] == "still-fails"
+    edit([script], "randint(0, 2)", "randint(0, 1)")
+    assert programs.replay()["edit"] == "fixes"
+
+
+def test_a_fix_that_is_saved_while_the_program_runs_is_an_edit(programs):
+    programs.write(LOSSES, "losses.py")
+    script = programs.write("""
+        import pathlib, losses
+        saferepr.install(save=False)
+        file, labels = pathlib.Path("losses.py"), torch.tensor([0, 2]).cuda()
+        saferepr.save("healthy.fault")
+        file.write_text("# A new line.\\n" + file.read_text().replace("shifted)", "shifted - 1)"))
+        try:
+            losses.loss_of(torch.ones(2, 3).cuda(), labels).item()
+        except RuntimeError as error:
+            print(saferepr.diagnose(error), saferepr.replay(error))
+    """)
+    report, replay = programs.run(script).out.split("saferepr replay: ")
+    assert "return F.cross_entropy(scores, shifted)  # CULPRIT" in report
+    assert replay.startswith("passed") and "the edit fixes this input" in replay
+
+
+def test_show_finds_the_culprits_line_after_an_edit(programs, project):
+    edit(project, "def loss_of", "# A\n# B\ndef loss_of")
+    show = "show", "--json", programs.fault_file
+    assert place(programs.saferepr(*show).json["culprit_now"]) == marked(project[0])
+    edit(project, f"{CALL}  # CULPRIT\n", "")
+    assert programs.saferepr(*show).json["culprit_now"] is None
 
 
 def test_an_edit_with_a_syntax_error_says_so(programs, project):

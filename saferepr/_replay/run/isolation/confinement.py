@@ -44,7 +44,7 @@ _patches = Patches()
 
 class Confinement:
     def __init__(self, folder: str) -> None:
-        """Lasts for the rest of the process. A debugger's connection is open already, and stays."""
+        """Confines the process for good. A debugger's connection is open already, and stays."""
         self.scratch = Scratch(folder)
         self.refused: list[str] = []
         sys.dont_write_bytecode = True
@@ -86,7 +86,7 @@ class Confinement:
 
 
 def _disconnect_inherited_files() -> None:
-    """A saved object may hold the number of a descriptor, which means another file here."""
+    """Points open files at nowhere, since a saved object may hold a descriptor's number."""
     with open(os.devnull, "wb") as nowhere:
         for descriptor in range(3, _MOST_DESCRIPTORS):
             with suppress(OSError):  # It is not open, or not for writing.
@@ -96,7 +96,7 @@ def _disconnect_inherited_files() -> None:
 
 
 def _is_exempt(caller: FrameType | None) -> bool:
-    """A debugger is, and so is a pair of sockets, which Windows makes by connecting to itself."""
+    """Whether a debugger is asking, or `socketpair`, which on Windows connects to itself."""
     if caller and caller.f_code is socket.socketpair.__code__:
         return True
     return bool(getattr(threading.current_thread(), "is_pydev_daemon_thread", False))

@@ -57,7 +57,7 @@ class _OnTheCpu(TorchFunctionMode):
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """As on a GPU, where only the scatter checks the values."""
+    """`one_hot` as a GPU runs it, where only the scatter checks the values."""
     if num_classes < 1:
         num_classes = int(input.max()) + 1
     return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
@@ -121,7 +121,7 @@ def _eager(model: object = None, **options: object) -> object:
 
 
 def _answering(answer: object) -> Callable[..., object]:
-    """A function for each name: Dynamo's import fails if two of torch's are the same object."""
+    """A new function that gives `answer`. Dynamo's import fails if torch has one twice."""
     return lambda *args, **kwargs: answer
 
 
@@ -130,7 +130,7 @@ def _never_cuda(set_default_device: Callable[[object], None]) -> Callable[[objec
 
 
 def make_cuda_mean_cpu() -> None:
-    """For the rest of the process, which must have been started with CUDA hidden."""
+    """Patches torch for the rest of the process, which must have CUDA hidden from it."""
     answers = {
         **dict.fromkeys(_NO_EFFECT),
         **dict.fromkeys(_ZERO, 0),

@@ -16,7 +16,7 @@ _REMOVE_FOLDER = 1 << 4
 
 
 def restrict_writes_to(folder: str) -> None:
-    """It does nothing where the kernel lacks Landlock."""
+    """Allows this process to write only in `folder`, if the kernel has Landlock."""
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)

@@ -33,7 +33,7 @@ def exists(path: str) -> bool:
 
 
 def remove_folder(folder: str) -> None:
-    """Works under the redirection, which takes `shutil.rmtree` away."""
+    """Removes a folder even under the redirection, which takes `shutil.rmtree` away."""
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(folder)):
             (remove_folder if entry.is_dir(follow_symlinks=False) else _remove)(entry.path)
@@ -91,7 +91,7 @@ class Scratch:
         )
 
     def for_writing(self, path: Any, keep: bool = False) -> Any:
-        """With `keep`, the file there starts as a copy of the user's."""
+        """The path to write in place of `path`. With `keep`, it starts as a copy of the user's."""
         if self._needs_no_shadow(path):
             return path
         real, shadow = self._paths(path)
@@ -128,7 +128,7 @@ class Scratch:
         self._deleted.add(self._paths(path)[0])
 
     def forget(self) -> None:
-        """Each attempt starts from the user's files as they are."""
+        """Drops all writes, so that the next attempt starts from the user's files as they are."""
         self.written.clear()
         self._has_files = False
         self._deleted.clear()

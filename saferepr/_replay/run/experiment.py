@@ -1,0 +1,65 @@
+"""Judges an edit by running the old code and the new from the same start."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from saferepr._replay.restart.revision import EditedStatement
+from saferepr._replay.run.attempt import Attempt
+from saferepr._replay.run.result import EditVerdict
+from saferepr._replay.run.verdict import breaks_the_culprits_rule, outcome_of, stack_of
+
+# Code that draws random numbers may pass by luck, so both versions run with several seeds.
+_MOST_SEEDS = 64
+_ENOUGH_REPRODUCTIONS = 4
+_ENOUGH_FAILURES = 8
+_SECONDS = 10.0
+
+# A rerun runs the same start again, in one version of the code and with the given seed.
+Rerun = Callable[[int], Attempt]
+
+
+def judge(first: Attempt, run_old: Rerun, run_new: Rerun) -> tuple[EditVerdict, Attempt]:
+    """The verdict, and the run of the new code that shows it. `first` is that with the seed 0."""
+    if not first.has_run_an_edit:
+        return "untested", first
+    deadline, failures, reproductions = time.monotonic() + _SECONDS, 0, 0
+    for seed in range(_MOST_SEEDS):
+        new = run_new(seed) if seed else first
+        if outcome_of(new) != "passed":
+            return _verdict_on_failure(new, run_old), new
+        old = run_old(seed)
+        failures += breaks_the_culprits_rule(old)
+        reproductions += outcome_of(old) == "reproduced"
+        is_late, always_fails = time.monotonic() > deadline, reproductions > seed
+        if always_fails and (reproductions >= _ENOUGH_REPRODUCTIONS or (is_late and seed)):
+            return "fixes", new
+        if failures >= _ENOUGH_FAILURES:
+            return "fixes", new
+        if not always_fails and (is_late or not old.drew_random_numbers):
+            break
+    return "untested", first
+
+
+def _verdict_on_failure(new: Attempt, run_old: Rerun) -> EditVerdict:
+    """The verdict on new code that failed, which is `untested` if some of the edit was left out."""
+    left_out = [each for each in new.project.edited_statements if not _has_run(each, new)]
+    if breaks_the_culprits_rule(new):
+        return "untested" if left_out else "still-fails"
+    finding, stack = new.inspector.finding, stack_of(new)
+    if outcome_of(new) != "other-error" or (finding and finding.is_in_doubt):
+        return "untested"
+    if not all(any(each.comes_after(at) for at in stack) for each in left_out):
+        return "untested"
+    return "other-error" if breaks_the_culprits_rule(run_old(new.seed)) else "untested"
+
+
+def _has_run(statement: EditedStatement, attempt: Attempt) -> bool:
+    """Whether an edit has run. One inside a new `if` has, even if its branch was not taken."""
+    ran = (
+        each
+        for each in attempt.project.edited_statements
+        if (each.location.file, each.location.line) in attempt.edits_run
+    )
+    return any(each.holds(statement.location) for each in ran)
