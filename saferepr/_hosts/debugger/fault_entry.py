@@ -136,10 +136,7 @@ def _label(name: str, value: object) -> str:
 def _usable(value: object) -> object:
     """A note as an object that expressions can work with. It runs none of the user's code."""
     if type(value) is Container:
-        items = [_usable(item) for item in value.items]
-        if value.keys is not None:
-            return dict(zip(value.keys, items, strict=True))
-        return tuple.__new__(value.cls, items) if issubclass(value.cls, tuple) else items
+        return value.plain(_usable)
     if type(value) is View and (tensor := sources.noted_tensor(value)) is not None:
         return tensor
     return Text(describe(value)) if type(value) is View or is_missing(value) else value

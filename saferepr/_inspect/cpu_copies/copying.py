@@ -64,7 +64,7 @@ def typed(tensor: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) ->
     """`tensor` as an instance of its original class."""
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    instance: torch.Tensor = torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    instance: torch.Tensor = _torch.make_subclass(cls, tensor, requires_grad)
     return instance
 
 

@@ -18,19 +18,21 @@ from saferepr._base.errors import SafereprError
 from saferepr._base.hooking.patches import Patches
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.places import Owner, owner_of
-from saferepr._base.state import session
+from saferepr._base.state import Onlookers, session
 from saferepr._base.views import View, plain_torch
 from saferepr._inspect.cpu_copies.copies import Copies
 from saferepr._inspect.cpu_copies.functions import Use, use_of
 from saferepr._watch.device import devices
+from saferepr._watch.device.interface import Health
 
 _CPU = torch.device("cpu")
+_BUSY_SECONDS = 0.5
 _LARGEST_VIEW = 64 << 20  # A larger view stays on the device, since its user may want only a part.
 # These functions take a device, or a tensor on it, at this position.
 _TARGETS: dict[object, int] = {
     torch.Tensor.to: 1,
     torch.Tensor.type_as: 1,
-    torch._C._nn._parse_to: 0,
+    _torch.parse_to: 0,
 }
 
 _patches = Patches()
@@ -185,11 +187,15 @@ def _enter(undo: ExitStack, warn: Callable[[str], None], wait: float) -> bool:
     current = session.part(_Current)
     if not (dead := {device.name for device in devices.dead(wait)}) or current.mode:
         return bool(dead)
+    # A GPU that stays busy may be waiting for the dead one, and no expression may wait with it.
+    dead |= {each.name for each in devices.in_use() if each.health(_BUSY_SECONDS) is Health.BUSY}
     _patches.wrap(torch.Tensor, "__reduce_ex__", _pickling_copies)
     if _torch.default_device_type() in {device.type for device in dead}:
         undo.enter_context(_CPU)
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+    session.part(Onlookers).add(thread := threading.get_ident())
+    undo.callback(session.part(Onlookers).discard, thread)
     undo.callback(setattr, current, "mode", None)
     current.mode = undo.enter_context(_OnCpu(dead, warn))
     return True

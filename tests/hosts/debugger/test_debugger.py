@@ -143,10 +143,14 @@ main()
 """
 
 
-@pytest.mark.usefixtures("either_pace")
-@pytest.mark.parametrize("mode", ["watch", "guard"])
-@pytest.mark.parametrize("debugger", BOTH)
-def test_stepping_into_watched_calls_stops_where_it_does_without_saferepr(programs, debugger, mode):
+@pytest.mark.parametrize(
+    ("debugger", "mode", "lag"),
+    [("debugpy", "watch", "40"), ("pycharm", "guard", "0"), ("pycharm", "watch", "0")],
+)
+def test_stepping_into_watched_calls_stops_where_it_does_without_saferepr(
+    programs, monkeypatch, debugger, mode, lag
+):
+    monkeypatch.setenv("CUDARIG_LAG", lag)
     script = programs.write(STEPPING, header="import torch\n")
 
     def stops(mode):

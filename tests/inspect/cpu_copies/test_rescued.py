@@ -168,3 +168,14 @@ def test_on_a_healthy_device_it_does_nothing():
     x = cuda([1.0])
     with saferepr.rescued():
         assert x.add_(1).is_cuda and not torch.overrides.has_torch_function((x,))
+
+
+@pytest.mark.rig
+def test_no_expression_waits_for_a_device_that_waits_for_the_dead_one(monkeypatch):
+    monkeypatch.setenv("CUDARIG_DEVICES", "2")
+    monkeypatch.setenv("CUDARIG_OTHER_DEVICES", "2")
+    saferepr.install()
+    other = torch.tensor([2], device="cuda:1")
+    kill()
+    with saferepr.rescued(), pytest.raises(saferepr.SafereprError, match="cuda:1 is busy"):
+        other.sum().item()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.faults import cuda, kill, prepare_fault, surface
 
 import saferepr
+from saferepr._base.state import Attendants, session
 
 RESCUED = "(device lost; value at the fault)"
 
@@ -238,6 +239,9 @@ def test_on_a_full_device_repr_shows_the_tensor(monkeypatch):
     with pytest.raises(torch.cuda.OutOfMemoryError):
         while True:
             kept.append(torch.empty(1 << 19, dtype=torch.uint8, device="cuda"))
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        str(latents)
+    session.part(Attendants).add("a stopped debugger")
     assert str(latents).startswith("Tensor[512, 1024] bfloat16 cuda:0 =\n[[1., 1., 1.,  ..., 1.,")
 
 
