@@ -57,7 +57,7 @@ def _run(program: str, *options: str) -> Iterator[tuple[Path, str, str]]:
                 errors="replace",
                 timeout=_SECONDS,
             )
-            output, errors = done.stdout, done.stderr
+            output, errors = done.stdout, done.stderr or f"it ended with status {done.returncode}"
         except subprocess.TimeoutExpired:
             output, errors = "", f"no answer in {_SECONDS} seconds"
         yield Path(folder), output, errors

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
 
 from saferepr._base import _torch
 from saferepr._base.places import Location
+from saferepr._watch.inductor.quotes import Quote
 from saferepr._watch.operators.table import Operator, operators
 
 _INPUT = re.compile(r'(\w+)(?:: "([^"]*)")?')
-_PLACE = re.compile(r"# (?:Backward of forward node: )?File: (.+):(\d+) in (\S+), code:")
+_PLACE = re.compile(r"# (?:Backward of forward node: )?File: (.+):(\d+) in (\S+), code: ?(.*)")
 _NODE = re.compile(r'(\w+)(?:: "([^"]*)")? = (.*?)(?:;  [\w =]+ = None)?')
 _CALL = re.compile(r"torch\.ops\.([\w.]+)\(")
 _NAME = re.compile(r"""(?<![\w.'"])[A-Za-z_]\w*\b(?! ?=[^=])""")
@@ -26,8 +27,12 @@ class GraphNode:
     name: str
     type: str | None  # It looks like `i64[s0, 8][8, 1]cuda:0`, or `Sym(s0)`.
     code: str = ""  # An input has none.
-    place: Location | None = None
+    quote: Quote | None = None
     reads: tuple[GraphNode, ...] = ()
+
+    @property
+    def place(self) -> Location | None:
+        return self.quote.place if self.quote else None
 
     @functools.cached_property
     def target(self) -> str | None:
@@ -67,20 +72,20 @@ class GraphNode:
 
 
 class Graph:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, running_files: Collection[str] = ()) -> None:
         header, *lines = text.partition("def forward(self")[2].splitlines() or [""]
         self.inputs = [GraphNode(name, kind or None) for name, kind in _INPUT.findall(header)]
         self.nodes = {node.name: node for node in self.inputs}
-        place = None
+        quote = None
         for line in map(str.strip, lines):
             if line.startswith("return "):
                 break
             if line.startswith("#"):
                 at = _PLACE.match(line)
-                place = Location(at[1], int(at[2]), at[3]) if at else None
+                quote = at and Quote(Location(at[1], int(at[2]), at[3]), at[4], running_files)
             elif found := _NODE.fullmatch(line):
                 name, kind, code = found.groups()
-                self.nodes[name] = GraphNode(name, kind, code, place, self.read_by(code))
+                self.nodes[name] = GraphNode(name, kind, code, quote, self.read_by(code))
         self._order = {node: n for n, node in enumerate(self.nodes.values())}
         self._writers = [node for node in self.nodes.values() if node.written]
 

@@ -30,7 +30,8 @@ TORCHS_OWN = frozenset(
     aten prim prims profiler quantized _quantized mkldnn mkl onednn sparse inductor inductor_prims
     c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor symm_mem fsdp
     quantized_decomposed export onnx debugprims rngprims streams higher_order static_runtime
-    _native
+    _native _test _inductor_test flex_lib mkldnn_prepacked mempool quantization debug_mode_ops coor
+    onnx_symbolic
     """.split()  # noqa: SIM905
 )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -133,7 +134,8 @@ def _is_index(value: object) -> bool:
 
 
 def _kernel_of(compiled: Any, count: int) -> Kernel:
-    graph = Graph(compiled.inductor_post_grad_graph_str or "")
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    graph = Graph(compiled.inductor_post_grad_graph_str or "", files)
     graph = graph if len(graph.inputs) == count else Graph("")
     lookups = lookups_in(graph)
     steps = {node for lookup in lookups for node in lookup.steps}

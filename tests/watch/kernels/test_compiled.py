@@ -91,6 +91,19 @@ look(torch.ones(10, 8).cuda(), gpu(1.0, 2.0)).tolist()
     assert place(found["user"]) == marked(script) and reason in done.err
 
 
+def test_a_graph_from_the_cache_is_placed_in_this_program_and_not_in_an_earlier_one(programs):
+    source = """
+@torch.compile
+def look(table, ids):
+    return table[ids + {}]  # CULPRIT
+
+look(torch.ones(5).cuda(), gpu(7)).tolist()
+"""
+    for name, lead in [("first.py", ""), ("first.py", "\n\n"), ("copy.py", "\n")]:
+        script = programs.write(START + lead + source.format(3), name)
+        assert place(programs.diagnose(script)["user"]) == marked(script)
+
+
 def test_an_index_that_was_changed_before_backward_is_found_there(programs):
     script = programs.write(f"""{START}
 @torch.compile

@@ -120,7 +120,7 @@ def test_the_autotuner_times_no_marks_and_its_fault_is_still_named(programs):
     script = programs.write(f"""{TRITON}
 import cudarig
 def bench(launch, quantiles):
-    launch()
+    launch()  # WARM-UP
     cudarig.reset_counts()
     launch(), launch()
     print(cudarig.counts()["mark"])
@@ -129,12 +129,12 @@ def bench(launch, quantiles):
 configs = [triton.Config({{"B": size}}) for size in (2, 4)]
 for ids in (gpu(1, 2, 3, 4), gpu(1, 2, 3, -1)):
     tuned = triton.autotune(configs, key=[], do_bench=bench)(lookup)
-    tuned[lambda meta: (4 // meta["B"],)](table[0], table, ids, D=8)  # TUNED
+    tuned[lambda meta: (4 // meta["B"],)](table[0], table, ids, D=8)
     table.tolist()
 """)
     done, found = programs.run(script), programs.diagnosis()
     assert done.out.split()[:2] == ["0", "0"]
-    assert (found["kernel"], place(found["user"])) == ("lookup", marked(script, "TUNED"))
+    assert (found["kernel"], place(found["user"])) == ("lookup", marked(script, "WARM-UP"))
 
 
 @pytest.mark.needs("g++")
