@@ -13,8 +13,6 @@ from pathlib import Path
 
 import torch
 
-from saferepr._base.places import PACKAGE
-
 _SECONDS = 180
 _TRAINING = """\
 import torch
@@ -45,7 +43,7 @@ def _run(program: str, *options: str) -> Iterator[tuple[Path, str, str]]:
     """Run `program`, and give its folder, its output and its errors."""
     with tempfile.TemporaryDirectory(prefix="saferepr-") as folder:
         Path(folder, "train.py").write_text(program, encoding="utf-8")
-        command = [os.path.join(PACKAGE, "__main__.py"), "run", "--save", "run.fault", *options]
+        command = ["-m", "saferepr", "run", "--save", "run.fault", *options]
         try:
             done = subprocess.run(
                 [sys.executable, *command, "train.py"],
