@@ -161,7 +161,7 @@ def name_of(operator: Overload | Packet) -> str:
 
 
 def schemas_of(operator: Overload | Packet) -> list[torch.FunctionSchema]:
-    """Those of all the overloads that a call of `operator` may reach. It looks none of them up."""
+    """The schemas of all overloads that a call of `operator` may reach, with none looked up."""
     return [operator._schema] if isinstance(operator, Overload) else [*operator._schemas.values()]
 
 

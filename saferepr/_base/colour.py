@@ -28,7 +28,7 @@ def _shows_colour(stream: TextIO) -> bool:
 
 
 def coloured(report: str, stream: TextIO) -> str:
-    """`report` must be printable already."""
+    """The report, in colour if the stream shows that. It must be printable already."""
     if _shows_colour(stream):
         for pattern, style in ((_LABEL, _CYAN), (_UNDERLINE, _RED), (_HEADLINE, _BOLD)):
             report = pattern.sub(f"\x1b[{style}m\\g<0>\x1b[0m", report)

@@ -39,7 +39,7 @@ def swallow(error: Exception, part: str) -> None:
 
 @contextmanager
 def contained(part: str) -> Iterator[None]:
-    """`part` names, for the user, what is off if the block fails."""
+    """Keep the block's errors from the program. `part` names, for the user, what is then off."""
     try:
         yield
     except ours(Exception) as error:

@@ -23,14 +23,14 @@ _CALLED_PACKAGES = {*sys.stdlib_module_names, "saferepr", "torch", "numpy"}
 
 
 def ours(*kinds: type[Caught]) -> tuple[type[Caught], ...]:
-    """For an `except` clause: matches these kinds, unless the program raised the exception."""
+    """The kinds for an `except` clause to match: these, unless the program raised the exception."""
     error = sys.exc_info()[1]
     return () if isinstance(error, kinds) and _is_the_programs(error) else kinds
 
 
 @contextmanager
 def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """As `contextlib.suppress`, but the program's exceptions get through."""
+    """Suppress these kinds of error, but let the program's exceptions through."""
     try:
         yield
     except ours(*kinds):
@@ -59,7 +59,7 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """This finds a handler that is an object, or that has since put another in its place."""
+    """Whether the frame got its caller's frame as an argument, as any signal handler does."""
     if frame.f_back is None:
         return False
     for value in frame.f_locals.values():

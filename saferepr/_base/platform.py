@@ -7,7 +7,7 @@ import sys
 
 
 def may_export_memory() -> bool:
-    """Not on Windows or WSL, where sharing GPU memory with another process is known to zero it.
+    """Whether GPU memory may be shared with another process, which zeroes it on Windows and WSL.
 
     See pytorch/pytorch issues 156618, 136200, 84994 and 112340.
     """

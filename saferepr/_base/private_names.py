@@ -12,7 +12,7 @@ from saferepr._base.interrupts import ignoring, ours
 
 
 class Feature:
-    """Each line of `names` is a module, a colon, and names in that module."""
+    """A feature and its private names. Each line of `names` is a module, a colon and names."""
 
     def __init__(self, title: str, names: str) -> None:
         self.title = title

@@ -27,7 +27,7 @@ class Settings:
 
 
 class Attendants(set[object]):
-    """Those who will see to a fault in their own time: pytest, a notebook, a stopped debugger."""
+    """The hosts that see to a fault in their own time: pytest, a notebook, a stopped debugger."""
 
 
 class Onlookers(set[int]):
@@ -35,7 +35,7 @@ class Onlookers(set[int]):
 
 
 class Session:
-    """Each layer keeps its state in a class of its own, of which the session holds one instance."""
+    """Holds one instance of each class in which a part of saferepr keeps its state."""
 
     def __init__(self) -> None:
         self.settings = Settings()
@@ -52,7 +52,7 @@ class Session:
         return found
 
     def start_over_in_child(self) -> None:
-        """After a fork, the parent's devices are unusable and its locks may be held for ever."""
+        """Forget the parent's state, whose devices are unusable and whose locks may be held."""
         # The old parts are kept, so that no destructor of theirs runs in this process.
         self._inherited.append(self._parts)
         self._parts, self.is_forked = {}, True

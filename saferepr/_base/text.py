@@ -45,7 +45,7 @@ def size_text(size: float) -> str:
 
 
 def command_line(words: Sequence[str]) -> str:
-    """As the platform's shell takes them."""
+    """The words as one command, quoted for the platform's shell."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
@@ -55,7 +55,7 @@ def say(text: str) -> None:
 
 
 def write_to_stderr(text: str) -> None:
-    """It may be closed, full or gone, which must cost nothing but the text."""
+    """Write to standard error. If that is closed, full or gone, only the text is lost."""
     with ignoring(Exception):
         sys.stderr.write(text)
         sys.stderr.flush()

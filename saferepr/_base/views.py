@@ -66,7 +66,7 @@ class View:
 
     @classmethod
     def of_noted(cls, tensor: torch.Tensor) -> View | None:
-        """As `of`, but quick: it does not touch the storage, and takes sparse tensors too."""
+        """The view of any tensor that has one, sparse ones too. It never touches the storage."""
         if _is_nested(tensor):
             return None
         shape, dtype, device = _shape(tensor), _dtype(tensor), device_of(tensor)
@@ -121,7 +121,7 @@ class View:
         )
 
     def part(self, *indices: int | slice) -> View:
-        """As indexing a tensor with these, whose integers must be in range and not negative."""
+        """The view of a part. Integers among the indices must be in range, and not negative."""
         address, shape, strides = self.address, [], []
         for axis, (size, stride) in enumerate(zip(self.shape, self.strides or (), strict=True)):
             index = indices[axis] if axis < len(indices) else slice(None)
@@ -134,7 +134,7 @@ class View:
         return replace(self, address=address, shape=tuple(shape), strides=tuple(strides))
 
     def blocks(self, most: int = _BLOCK_ELEMENTS) -> Iterator[View]:
-        """All its elements, in parts that are small enough to load."""
+        """All the view's elements, in parts that are small enough to load."""
         if self.elements <= most:
             yield self
             return
@@ -163,7 +163,7 @@ class View:
         return self.with_flags(self.load(read))
 
     def load(self, read: Read) -> torch.Tensor:
-        """Its bytes on the CPU, without regard to its flags."""
+        """The view's bytes on the CPU, without regard to its flags."""
         if self.has_gaps:
             with torch.inference_mode(False):
                 compact = torch.empty(self.shape, dtype=self.dtype, device="cpu")

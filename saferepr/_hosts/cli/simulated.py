@@ -105,10 +105,10 @@ class SimulatedDevice:
         raise UnreadableError("its memory did not exist at the fault")
 
     def keep(self, spans: object) -> None:
-        """It gives up no memory."""
+        """Do nothing, since this device gives up no memory."""
 
     def retry_rescue(self) -> None:
-        """Its rescue never fails for a passing reason."""
+        """Do nothing, since this device's rescue never fails for a passing reason."""
 
     def _register_kernels(self) -> None:
         cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -167,7 +167,7 @@ class SimulatedDevice:
         )
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Behind a fault only shapes matter, so kernels run on scratch zeros."""
+        """The tensor's memory as a CPU tensor, or scratch zeros once only shapes matter."""
         if tensor.device != self.name:
             return tensor
         memory = vars(tensor.untyped_storage())["host"]

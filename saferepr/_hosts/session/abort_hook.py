@@ -44,7 +44,7 @@ def _address_of(function: Any) -> int:
 
 
 class _TerminateHandler:
-    """It takes the place of C++'s, which is the same for the whole process and its forks."""
+    """Takes the place of C++'s terminate handler, which the process and its forks share."""
 
     def __init__(self) -> None:
         libc, cpp, python = ctypes.CDLL(None), ctypes.CDLL("libstdc++.so.6"), ctypes.pythonapi

@@ -34,7 +34,7 @@ def start() -> None:
 
 
 def stay_out() -> None:
-    """For saferepr's own commands, and the processes that they start."""
+    """Keep saferepr off in its own commands, and in the processes that they start."""
     os.environ.pop(_AUTO, None)
     session.settings = replace(session.settings, save_as=None, checkpoint=None, follows_forks=False)
     if not session.has_debugger:  # A replay that is being debugged needs the display.

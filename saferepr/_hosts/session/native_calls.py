@@ -49,7 +49,7 @@ class NativeCall(NamedTuple):
 
 
 def function_that_makes(calls: Sequence[NativeCall]) -> int | None:
-    """Its address, or None where it cannot be had. The last call must never return. Linux only."""
+    """The address of such a function, if Linux allows one. The last call must never return."""
     if (listing := _CODE.get(platform.machine())) is None:
         return None
     code = bytes.fromhex("".join(line.split()[0] for line in listing.strip().splitlines()))

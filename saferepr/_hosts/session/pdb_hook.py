@@ -25,7 +25,7 @@ _patches = Patches()
 
 
 def start() -> None:
-    """It is never undone, since the wrappers around the operators stay too."""
+    """Patch pdb for good, since the wrappers around the operators stay too."""
     _patches.wrap(bdb.Bdb, "stop_here", _passing_over_saferepr)
     after_import("pdb", _wrap_the_prompt)
 

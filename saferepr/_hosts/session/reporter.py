@@ -78,7 +78,7 @@ def _take_or_apologise(error: BaseException | None) -> Diagnosis | None:
 
 @contextmanager
 def _termination_deferred() -> Iterator[None]:
-    """torchrun ends every rank as soon as one has exited, which may be in mid-report."""
+    """Hold SIGTERM back, since torchrun ends every rank as soon as one has exited."""
     previous = signal.getsignal(signal.SIGTERM)
     if threading.get_ident() != threading.main_thread().ident or previous is None:
         yield

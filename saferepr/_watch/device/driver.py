@@ -79,7 +79,7 @@ def has_context(index: int) -> bool:
 
 @functools.cache
 def context_of(index: int) -> c_void_p:
-    """Only for a device that has a context: this would create one, with its memory."""
+    """The device's context. It must have one already, or this would make one, with its memory."""
     context = c_void_p()
     check(cuda().cuDevicePrimaryCtxRetain(byref(context), index), "the GPU has no context")
     return context
@@ -102,14 +102,14 @@ def call(index: int, function: Callable[..., int], *args: object) -> int:
 
 
 def is_capturing(index: int, stream: int) -> bool:
-    """Also true of the default stream while using it would break another stream's capture."""
+    """Whether the stream is being captured, or using it would break another's capture."""
     capturing = c_int()
     status = call(index, cuda().cuStreamIsCapturing, stream, byref(capturing))
     return bool(capturing.value) or 900 <= status <= 910
 
 
 def has_surfaced_error(index: int) -> bool:
-    """Unlike a query of the stream, this does not make an error surface any sooner."""
+    """Whether the device's error has surfaced. Asking does not make it surface any sooner."""
     return call(index, cuda().cuStreamIsCapturing, None, byref(c_int())) in STICKY
 
 

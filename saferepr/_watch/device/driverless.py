@@ -68,7 +68,7 @@ class DriverlessDevice:
         raise UnreadableError("rescue needs NVIDIA's driver")
 
     def keep(self, spans: object) -> None:
-        """It gives up no memory."""
+        """Do nothing, since this device gives up no memory."""
 
     def retry_rescue(self) -> None:
-        """There is nothing to try."""
+        """Do nothing, since this device has no rescue."""

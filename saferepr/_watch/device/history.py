@@ -31,7 +31,7 @@ _patches = Patches()
 
 
 class Recording:
-    """Whose history the allocator is recording. A user's own use of it always wins."""
+    """The switch of the allocator's history. A user's own use of it always wins."""
 
     def __init__(self) -> None:
         self.may_have_gaps = self.has_begun = False

@@ -97,7 +97,7 @@ class Device(Protocol):
         """Read frozen memory, or raise UnreadableError."""
 
     def keep(self, spans: Sequence[Span]) -> None:
-        """This memory may be read although torch has freed it, so rescue must not give it up."""
+        """Keep rescue from giving up this memory, which may be read although torch has freed it."""
 
     def retry_rescue(self) -> None:
         """Forget that rescue has failed, since the user may have removed the cause."""

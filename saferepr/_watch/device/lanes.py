@@ -29,7 +29,7 @@ class Lanes:
         self._index, self._made = index, 0
 
     def add(self, key: LaneKey, threads_in_calls: Container[int]) -> CudaLane | None:
-        """Only for a device that has a context."""
+        """The lane for `key`, if there is room for one. The device must have a context."""
         with self.lock:
             if key in self.by_key:
                 return self.by_key[key]

@@ -117,7 +117,7 @@ class CudaLane:
         return self._call(write, self.stream, self._target, number & _WORD, 0)
 
     def _call(self, function: Callable[..., int], *args: object) -> int:
-        """Autograd's threads have no context, and an operand need not be on the current device."""
+        """Call the driver in the lane's context, which this thread need not have as its own."""
         self._cuda.cuCtxGetCurrent(self._current_context)
         if self._current_context[0] == self._context:
             return function(*args)

@@ -64,7 +64,7 @@ class NativeLane:
         self.address = addressof(self._addresses)
 
     def prepare_rescue(self) -> bool:
-        """It is called when the allocator's segments have changed. False asks for another call."""
+        """Export the segments that have changed. False asks for another call."""
         return untraced(self._has_prepared)
 
     def _has_prepared(self) -> bool:
@@ -77,7 +77,7 @@ class NativeLane:
 
 
 class NativeLanes:
-    """They have arenas of their own, and never change hands."""
+    """The native recorder's lanes, which have arenas of their own and never change hands."""
 
     def __init__(self) -> None:
         self._arenas: dict[int, Arena] = {}

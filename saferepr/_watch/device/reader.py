@@ -33,7 +33,7 @@ class ReaderGoneError(UnreadableError):
 
 
 class ReaderFailedError(UnreadableError):
-    """Another reader would fail too, if it were started now."""
+    """The reader failed, as another would if it were started now."""
 
 
 class NoSuchGpuError(ReaderFailedError):
@@ -55,7 +55,7 @@ def _close_all() -> None:
 
 
 def _ask_for_huge_pages(memory: memoryview) -> None:
-    """Touching fresh memory one small page at a time takes longer than all the copying."""
+    """Ask for huge pages, since touching small ones takes longer than all the copying."""
     if len(memory) >= _HUGE_PAGE:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         lead = -address % _HUGE_PAGE

@@ -24,7 +24,7 @@ _LAZY_PEER_ACCESS, _ON_DEVICE, _READ_WRITE = 1, 1, 3
 
 
 class Request(TypedDict):
-    """It asks for a copy or, with a descriptor or a fabric's handle, for a chunk to be mapped."""
+    """A request for a copy or, with a descriptor or a fabric's handle, for a chunk's mapping."""
 
     key: str
     offset: int

@@ -113,7 +113,7 @@ class Rescue:
             address, into = address + length, into[length:]
 
     def _share(self, key: str, chunk: Span) -> None:
-        """Torch gives a chunk one kind of handle: a file descriptor or, with NVLink, a fabric's."""
+        """Pass a chunk to the reader, by its file descriptor or, with NVLink, its fabric handle."""
         cuda, handle = driver.cuda(), c_uint64()
         retain, share = cuda.cuMemRetainAllocationHandle, cuda.cuMemExportToShareableHandle
         status = driver.call(self._index, retain, byref(handle), c_void_p(chunk.address))

@@ -30,7 +30,7 @@ class UnknowableError(Exception):
 
 
 class Evaluation:
-    """Use it with torch functions disabled."""
+    """Computes a graph's nodes on the CPU. Use it with torch functions disabled."""
 
     def __init__(
         self,

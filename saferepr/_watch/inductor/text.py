@@ -93,7 +93,7 @@ class Graph:
         return tuple(self.nodes[name] for name in _NAME.findall(code) if name in self.nodes)
 
     def leading_to(self, wanted: Iterable[GraphNode], reader: GraphNode) -> list[GraphNode]:
-        """In order, all that must run for `wanted` to be as `reader` found them."""
+        """The nodes, in order, that must run for `wanted` to be as `reader` found them."""
         writers = [node for node in self._writers if self._order[node] < self._order[reader]]
         found, pending = set[GraphNode](), list(wanted)
         while pending:

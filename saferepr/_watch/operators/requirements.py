@@ -104,7 +104,7 @@ class Requirement:
 
 
 def first_breach(requirements: Iterable[Requirement]) -> Breach | None:
-    """For requirements on live tensors."""
+    """The first breach among requirements on live tensors."""
     breaches = (each.breach(each.tensor.detach().cpu()) for each in requirements)
     return next(filter(None, breaches), None)
 
@@ -169,7 +169,7 @@ class RisingRuns(Requirement):
 
 @dataclass(frozen=True)
 class End(Requirement):
-    """Only the first or the last value of each row."""
+    """A requirement on the first or the last value of each row."""
 
     column: int = 0
 

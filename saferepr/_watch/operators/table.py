@@ -37,7 +37,7 @@ from saferepr._watch.operators.requirements import Requirement
 
 
 class Rule:
-    """`operators` are aten's, with all their overloads; one with a dot is that overload alone."""
+    """What some of aten's operators require. A name with a dot is that overload alone."""
 
     def __init__(self, name: str, operators: str, *checks: Check, cpu_checks: bool = True) -> None:
         self.name, self.operators, self.checks = name, operators.split(), checks
@@ -127,7 +127,7 @@ class Operator:
         return {**self._defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
 
     def requirements(self, arguments: Mapping[str, object]) -> list[Requirement]:
-        """Empty for a malformed call, which torch rejects on the host in its own words."""
+        """A call's requirements. A malformed one has none, since torch rejects it on the host."""
         try:
             return [
                 requirement
@@ -147,7 +147,7 @@ def _has_values(operand: Any) -> bool:
 
 @functools.cache
 def operators() -> dict[_torch.Overload, Operator]:
-    """By overload. A composite is left out: it arrives as the operators that it is made of."""
+    """The watched operators, by overload. A composite arrives as its parts, and is left out."""
     found = {}
     for rule in RULES:
         for name, _, only in (operator.partition(".") for operator in rule.operators):

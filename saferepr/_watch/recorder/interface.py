@@ -47,7 +47,7 @@ class Recorder(Protocol):
         """Let calls pass. What has been noted stays."""
 
     def calls(self) -> list[MarkedCall]:
-        """In launch order: the last call that each lane has left, and all that came after."""
+        """The last call that each lane has left, and all that came after, in launch order."""
 
     def marked_places(self) -> set[Location]:
         """Every line outside torch that has made a call with marks."""

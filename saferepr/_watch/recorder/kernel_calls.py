@@ -17,7 +17,7 @@ from saferepr._watch.recorder.marking import OpenCall, with_marks
 
 @dataclass(frozen=True, slots=True)
 class KernelLaunch:
-    """Such a call as it arrives, with its live arguments."""
+    """A call without a rule as it arrives, with its live arguments."""
 
     kernel: Kernel
     device: Device

@@ -50,7 +50,7 @@ Begin = Callable[[OpenCall], Exception | None]
 def with_marks(
     function: Callable[..., object], applies: Callable[[tuple[Any, ...]], bool], begin: Begin
 ) -> Callable[..., object]:
-    """`applies` is a quick look at the positional arguments, which lets other calls pass."""
+    """Wrap `function`. `applies` looks quickly at the arguments, and lets other calls pass."""
 
     @functools.wraps(function)
     def marked(*args: object, **kwargs: object) -> object:

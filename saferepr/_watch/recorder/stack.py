@@ -99,7 +99,7 @@ class FramePlan:
 
 
 def namespace_of(module: ModuleType) -> dict[str, object]:
-    """As `vars`, which would make a lazy module load itself."""
+    """A module's globals. `vars` would make a lazy module load itself."""
     namespace: dict[str, object] = vars(ModuleType)["__dict__"].__get__(module)
     return namespace
 
