@@ -33,11 +33,11 @@ from saferepr._replay.restart.pauses import PAUSE, pause_functions_in
 from saferepr._replay.restart.soundness import Flow, runnable_rest
 from saferepr._replay.run import randomness
 from saferepr._replay.run.callers import callers_of, names_for_the_console
-from saferepr._replay.run.inspector import HostReads, InputChanged, Inspector
+from saferepr._replay.run.following.inspector import HostReads, InputChanged, Inspector
+from saferepr._replay.run.following.provenance import key_of
+from saferepr._replay.run.following.span import SuspectStretch
 from saferepr._replay.run.project import Project
-from saferepr._replay.run.provenance import key_of
 from saferepr._replay.run.result import Origin
-from saferepr._replay.run.span import SuspectStretch
 from saferepr._watch.operators.table import operators
 
 # A `with` header has one of these words if it sets that mode.

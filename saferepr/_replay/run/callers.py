@@ -14,7 +14,7 @@ from saferepr._inspect.cpu_copies.copying import TensorUnpickler
 from saferepr._inspect.display.children import Text
 from saferepr._replay.faultfile.manifest import Manifest, Start, kind_of_fault
 from saferepr._replay.restart.frame_code import calling_at
-from saferepr._replay.run.span import is_at
+from saferepr._replay.run.following.span import is_at
 
 _Opener = Callable[[str], TensorUnpickler]
 

@@ -27,7 +27,7 @@ from saferepr._replay.restart import environment
 from saferepr._replay.restart.soundness import Flow
 from saferepr._replay.run.attempt import Attempt
 from saferepr._replay.run.experiment import judge
-from saferepr._replay.run.inspector import InputChanged
+from saferepr._replay.run.following.inspector import InputChanged
 from saferepr._replay.run.isolation.confinement import Confinement
 from saferepr._replay.run.isolation.cpu_only import make_cuda_mean_cpu
 from saferepr._replay.run.project import Project

@@ -18,9 +18,9 @@ from saferepr._replay.faultfile.manifest import Manifest, Start, kind_of_fault
 from saferepr._replay.faultfile.placeholder import PlaceholderError
 from saferepr._replay.faultfile.proof import operand_digest
 from saferepr._replay.run.attempt import Attempt
-from saferepr._replay.run.inspector import Finding, InputChanged
+from saferepr._replay.run.following.inspector import Finding, InputChanged
+from saferepr._replay.run.following.span import is_at
 from saferepr._replay.run.result import EditVerdict, Origin, Outcome, Result
-from saferepr._replay.run.span import is_at
 from saferepr._replay.run.triton_bounds import KernelError, TooSlowError
 
 # Torch has no class or code for these errors, so their texts are all that tells them apart.

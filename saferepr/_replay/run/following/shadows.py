@@ -14,8 +14,8 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.interrupts import ignoring
 from saferepr._base.views import View
-from saferepr._replay.run.labels import LABEL, NOWHERE, UNKNOWN, Labels
-from saferepr._replay.run.provenance import ignores_values, tensors_among
+from saferepr._replay.run.following.labels import LABEL, NOWHERE, UNKNOWN, Labels
+from saferepr._replay.run.following.provenance import ignores_values, tensors_among
 from saferepr._replay.run.result import Origin
 
 _LARGEST_FLOATS = 1 << 22

@@ -19,11 +19,11 @@ from saferepr._base.places import Location, users_location
 from saferepr._base.views import View
 from saferepr._inspect.diagnosis.target import of_frame
 from saferepr._inspect.diagnosis.wording.rows import function_called_at
-from saferepr._replay.run.non_finite import NonFinite
-from saferepr._replay.run.provenance import Taint, key_of, tensors_among
+from saferepr._replay.run.following.non_finite import NonFinite
+from saferepr._replay.run.following.provenance import Taint, key_of, tensors_among
+from saferepr._replay.run.following.shadows import Shadows
+from saferepr._replay.run.following.span import SuspectStretch
 from saferepr._replay.run.result import Origin
-from saferepr._replay.run.shadows import Shadows
-from saferepr._replay.run.span import SuspectStretch
 from saferepr._watch.operators.requirements import Breach, first_breach
 from saferepr._watch.operators.table import Operator, operators
 

@@ -15,8 +15,8 @@ import torch
 
 from saferepr._base.extremes import Extremes
 from saferepr._base.views import View
-from saferepr._replay.run.labels import LABEL, NOWHERE, UNKNOWN, Labels
-from saferepr._replay.run.provenance import key_of, tensors_among
+from saferepr._replay.run.following.labels import LABEL, NOWHERE, UNKNOWN, Labels
+from saferepr._replay.run.following.provenance import key_of, tensors_among
 from saferepr._replay.run.result import Origin
 
 _MOST_TRIALS = 4
