@@ -160,7 +160,11 @@ CONSOLE = Feature(
 )
 REPLAY_STOPS = Feature(
     "stopping in a replay",
-    "_pydevd_bundle.pydevd_additional_thread_info: set_additional_thread_info",
+    """
+    _pydevd_bundle.pydevd_additional_thread_info: set_additional_thread_info
+    _pydevd_bundle.pydevd_additional_thread_info: PyDBAdditionalThreadInfo.pydev_state
+    _pydevd_bundle.pydevd_additional_thread_info: PyDBAdditionalThreadInfo.pydev_step_cmd
+    """,
 )
 OF_PYDEVD = (HIDING, VARIABLES_VIEW, CONSOLE, REPLAY_STOPS)
 

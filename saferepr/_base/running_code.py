@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 
 from saferepr._base import places
+from saferepr._base.contain import contained
 from saferepr._base.interrupts import ignoring, ours
 from saferepr._base.places import Owner, RunningSource, RunningSources, owner_of
 from saferepr._base.state import session
@@ -23,7 +24,7 @@ def users_modules() -> dict[str, types.ModuleType]:
         name: module
         for name, module in list(sys.modules.items())
         if type(module) is types.ModuleType
-        and isinstance(file := vars(module).get("__file__"), str)
+        and type(file := vars(module).get("__file__")) is str
         and file.endswith(".py")
         and os.path.isabs(file)
         and owner_of(file) is Owner.USER
@@ -36,17 +37,25 @@ def codes_in(code: types.CodeType) -> list[types.CodeType]:
     return [code, *(each for constant in inner for each in codes_in(constant))]
 
 
+@contained("reading your source files")
 def remember_sources() -> None:
     """Reads the user's modules that have not been read yet, before they can be edited."""
     known = session.part(RunningSources)
     room = _MOST_BYTES - sum(len(source.data or b"") for source in known.values())
     for name, module in users_modules().items():
-        if known.of(file := vars(module)["__file__"]) is None:
+        if known.of(file := vars(module)["__file__"]) is None and _tells_of_reloads(module):
             with ignoring(OSError), open(file, "rb") as source:
                 if (status := os.fstat(source.fileno())).st_size <= min(room, _LARGEST_FILE):
                     data, room = source.read(), room - status.st_size
                     is_running = status.st_mtime < places.LOADED_AT or _defines(data, module)
                     known[file] = RunningSource.of(name, data if is_running else None)
+
+
+def _tells_of_reloads(module: types.ModuleType) -> bool:
+    """Whether a second run of the file would be noticed. One by IPython's `%run` would not."""
+    if vars(module).get("__spec__") is not None:
+        return True
+    return os.path.basename(vars(module)["__file__"]) in map(os.path.basename, sys.orig_argv)
 
 
 def _defines(data: bytes, module: types.ModuleType) -> bool:

@@ -12,6 +12,7 @@ from types import FrameType
 from saferepr._base.colour import say_report
 from saferepr._base.contain import contained
 from saferepr._base.interrupts import ignoring, ours
+from saferepr._base.running_code import remember_sources
 from saferepr._base.state import session
 from saferepr._base.text import say
 from saferepr._hosts.session.keeping import SEE_DOCTOR, keep
@@ -35,6 +36,8 @@ def take(error: BaseException | None, wait: float = 2.0) -> Diagnosis | None:
     """The diagnosis, unless it has been given out before."""
     reporter = session.part(Reporter)
     with reporter.lock:
+        if error is not None:
+            remember_sources()
         if (diagnosis := finder.diagnose(error, wait)) is None:
             return None
         is_mismatch = facts_of(diagnosis).kind == "device-mismatch"

@@ -26,6 +26,7 @@ from saferepr._base.private_names import (
     TRANSFORMS,
     WATCHING,
 )
+from saferepr._base.running_code import remember_sources
 from saferepr._base.state import session
 from saferepr._base.text import say
 from saferepr._hosts.session import (
@@ -94,6 +95,7 @@ def follow_settings(linger: bool = False) -> None:
             if "IPython" in sys.modules:
                 notebook.switch(reports)
         if settings.watches:
+            remember_sources()
             _watch_when_cuda_starts()
             return
         recorder().stop()
@@ -131,6 +133,7 @@ def _watch_cuda() -> None:
     if obstacle := obstacle_to_watching():
         _name_once(obstacle)
         return
+    remember_sources()
     with contained("the background thread"):
         devices.start_watching(_after_tick)
     if start_feature(WATCHING, _watch_operators):

@@ -172,7 +172,6 @@ def test_a_fix_that_is_saved_while_the_program_runs_is_an_edit(programs):
         import pathlib, losses
         saferepr.install(save=False)
         file, labels = pathlib.Path("losses.py"), torch.tensor([0, 2]).cuda()
-        saferepr.save("healthy.fault")
         file.write_text("# A new line.\\n" + file.read_text().replace("shifted)", "shifted - 1)"))
         try:
             losses.loss_of(torch.ones(2, 3).cuda(), labels).item()
