@@ -17,7 +17,8 @@ from saferepr._base.platform import may_export_memory
 from saferepr._hosts import debugger
 from saferepr._hosts.cli import sample, trials
 from saferepr._hosts.session import wiring
-from saferepr._watch.device import driver, exports
+from saferepr._watch.device import driver
+from saferepr._watch.device.rescue import exports
 from saferepr._watch.recorder import active
 
 # It takes a check's name, whether that passed (None if it was not tested), and the details.

@@ -12,12 +12,12 @@ from saferepr._base import _torch
 from saferepr._base.state import session
 from saferepr._watch.device import driver
 from saferepr._watch.device.allocator import Allocator
-from saferepr._watch.device.exports import Exports
 from saferepr._watch.device.history import AgesByDevice, Recording
 from saferepr._watch.device.interface import Health, Span
 from saferepr._watch.device.lanes import DEFAULT_STREAM, IDLE, LaneKey, Lanes
 from saferepr._watch.device.marks import CudaLane
-from saferepr._watch.device.rescue import Rescue
+from saferepr._watch.device.rescue.exports import Exports
+from saferepr._watch.device.rescue.reading import Rescue
 from saferepr._watch.device.sharing import Sharing
 
 

@@ -183,7 +183,7 @@ def test_without_rescue_the_witness_gives_the_value_and_a_replay(
     with monkeypatch.context() as broken:
         break_rescue(how, broken)
         if "sleep" in how:
-            broken.setattr("saferepr._watch.device.reader._START_SECONDS", 1.0)
+            broken.setattr("saferepr._watch.device.rescue.reader._START_SECONDS", 1.0)
         saferepr.install(save=False)
         embed, ids = torch.nn.Embedding(4, 2).cuda(), cuda([1, 9])
         with pytest.raises(RuntimeError) as caught:

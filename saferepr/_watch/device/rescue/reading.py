@@ -13,17 +13,17 @@ from saferepr._base.state import session
 from saferepr._base.text import say
 from saferepr._watch.device import driver
 from saferepr._watch.device.allocator import Allocator
-from saferepr._watch.device.exports import Exports
 from saferepr._watch.device.interface import Span, UnreadableError
-from saferepr._watch.device.reader import (
+from saferepr._watch.device.rescue.exports import Exports
+from saferepr._watch.device.rescue.reader import (
     GpuFullError,
     NoSuchGpuError,
     Reader,
     ReaderFailedError,
     ReaderGoneError,
 )
-from saferepr._watch.device.reader_program import FABRIC, POSIX_FD
-from saferepr._watch.device.room import chunk_at, make_room
+from saferepr._watch.device.rescue.reader_program import FABRIC, POSIX_FD
+from saferepr._watch.device.rescue.room import chunk_at, make_room
 
 _MOST_TRIES = 3
 _SHORTEST_REST_SECONDS = 2.0

@@ -15,9 +15,10 @@ from uuid import UUID
 
 from saferepr._base.interrupts import ignoring, ours
 from saferepr._base.state import session
-from saferepr._watch.device import driver, reader_program
+from saferepr._watch.device import driver
 from saferepr._watch.device.interface import UnreadableError
-from saferepr._watch.device.reader_program import Request
+from saferepr._watch.device.rescue import reader_program
+from saferepr._watch.device.rescue.reader_program import Request
 
 _START_SECONDS = 30.0
 _ANSWER_SECONDS = 3.0

@@ -1,0 +1,1 @@
+"""Reads the memory of a dead device, through a second process."""
