@@ -88,6 +88,7 @@ class Origin:
     input: str | None = None
     detail: str | None = None
     through: Location | None = None  # This is the library's line, if the user's line calls one.
+    enters: bool = False  # The line only makes a tensor of Python's or NumPy's values.
     is_certain: bool = True  # No stand-in and no unsure input had a part in the value.
 
     def to_dict(self) -> OriginDict:
@@ -165,7 +166,8 @@ class Result:
     def _rows(self) -> list[Row]:
         rows = []
         if (origin := self.origin or self.nan_origin) and origin.location:
-            rows.append(Row("origin", f"{self.bad_value} first appears at {origin.location.short}"))
+            verb = "enters torch" if origin.enters else "first appears"
+            rows.append(Row("origin", f"{self.bad_value} {verb} at {origin.location.short}"))
             rows += _quoted(origin.location)
             if origin.through:
                 rows += [Row("", f"through {origin.through}"), *_quoted(origin.through)]

@@ -99,6 +99,16 @@ def test_the_origin_of_a_nan_is_that_of_the_bad_element(programs, kind):
     assert place(programs.replay()["origin"]["location"]) == marked(script, "ORIGIN")
 
 
+def test_a_value_that_has_been_outside_torch_is_not_said_to_appear_where_it_returns(programs):
+    body = "    return table[torch.tensor(other.tolist()).cuda()].tolist()"
+    programs.run(programs.write(STEP.format(body)))
+    shown = programs.saferepr("replay", programs.fault_file).out
+    assert "the value 10 enters torch at" in shown and "first appears" not in shown
+    body = "    return table[torch.full((2,), other[0].item()).cuda()].tolist()"
+    programs.run(programs.write(STEP.format(body)))
+    assert programs.replay()["origin"] is None
+
+
 def test_an_origin_inside_a_library_gets_a_through_line(programs):
     source = "def cool(scores, heat):\n    return scores / heat  # ORIGIN\n"
     library = programs.write(source, "site-packages/sampling.py")

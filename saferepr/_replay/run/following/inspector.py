@@ -135,18 +135,19 @@ class Inspector(TorchDispatchMode):
             outputs = _outputs(result, written)
             for taint in (self.stand_ins, self.unsure):
                 taint.follow(overload, inputs, outputs)
-            here = functools.partial(self._origin_here, outputs)
+            here = functools.partial(self._origin_here, overload, outputs)
             if non_finite:
                 non_finite.follow(given, outputs, trials, here)
             if shadows:
                 shadows.follow(outputs, carried, here)
         return result
 
-    def _origin_here(self, outputs: list[torch.Tensor]) -> Origin:
+    def _origin_here(self, overload: _torch.Overload, outputs: list[torch.Tensor]) -> Origin:
         user = users_location(stack := _stack())
         in_doubt = any(t.affect(each) for t in (self.stand_ins, self.unsure) for each in outputs)
         through = stack[-1] if stack and stack[-1] is not user else None
-        return Origin(user, through=through, is_certain=not in_doubt)
+        enters = overload is torch.ops.aten.lift_fresh.default
+        return Origin(user, through=through, enters=enters, is_certain=not in_doubt)
 
     def _protect_inputs(self, written: list[torch.Tensor]) -> None:
         if self.protected and not self.inputs.isdisjoint(map(key_of, written)):

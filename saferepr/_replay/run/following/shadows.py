@@ -48,6 +48,7 @@ class Shadows:
     def __init__(self, value: float) -> None:
         self.value = value
         self.labels = Labels()
+        self._has_left_torch = False
 
     def add_input(self, tensor: torch.Tensor, origin: Origin) -> None:
         if (holds := self._holds(tensor)) is not None:
@@ -59,6 +60,10 @@ class Shadows:
         data = {key: value for key, value in given.items() if key in _DATA}
         held = [self._labels_of(t) for t in tensors_among(data.values())]
         found = [labels for labels in held if labels is not None]
+        self._has_left_torch |= bool(found) and name == "_local_scalar_dense"
+        numbers = (value for value in given.values() if type(value) in (int, float))
+        if self._has_left_torch and not found and self.value in numbers:
+            return torch.tensor(UNKNOWN)  # Python may be handing back what `item()` gave it.
         if not found or name in _MAKERS or ignores_values(overload):
             return None
         with ignoring(RuntimeError, IndexError):
