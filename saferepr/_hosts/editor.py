@@ -6,7 +6,9 @@ A plugin asks only a package whose version begins with the same two numbers as i
 from __future__ import annotations
 
 import base64
+import inspect
 import json
+import linecache
 import os
 import socket
 import sys
@@ -14,6 +16,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import saferepr
 from saferepr._base.errors import SafereprError
 from saferepr._base.places import PACKAGE
 from saferepr._base.state import session
@@ -40,7 +43,7 @@ def ask(request: str, *arguments: object, page_size: int = 0) -> str:
     PyCharm cuts long values, so with a `page_size` the rest comes from `page`.
     """
     try:
-        answer = _REQUESTS[request](*arguments)
+        answer = _handler_of(request, arguments)(*arguments)
     except Exception as error:
         known = isinstance(error, SafereprError)
         answer = {"failure": one_line(str(error) if known else f"saferepr failed: {error!r}", 500)}
@@ -50,6 +53,17 @@ def ask(request: str, *arguments: object, page_size: int = 0) -> str:
         text[start : start + size] for start in range(0, len(text), size)
     ]
     return f"{len(pages)}:{pages[0]}"
+
+
+def _handler_of(request: str, arguments: tuple[object, ...]) -> Callable[..., Answer]:
+    try:
+        inspect.signature(_REQUESTS[request]).bind(*arguments)
+    except (KeyError, TypeError):
+        raise SafereprError(
+            f"the editor's plugin does not fit saferepr {saferepr.__version__} in this "
+            "interpreter. Upgrade the editor's plugin."
+        ) from None
+    return _REQUESTS[request]
 
 
 def page(number: int) -> str:
@@ -65,7 +79,7 @@ def _start(mode: str | None = None) -> Answer:
 
 
 def _status() -> Answer:
-    """`files` maps the program's paths to the editor's, which differ in a remote session."""
+    """The fault, if any. `files` maps the program's paths to those of a remote editor."""
     diagnosis = api.diagnose(None, _BUSY_SECONDS) if session.settings.mode else None
     found = diagnosis.to_dict() if diagnosis else None
     places = [*found["stack"], found["after"], found["before"], found["surfaced"]] if found else []
@@ -80,22 +94,36 @@ def _status() -> Answer:
     }
 
 
-def _picture(expression: str) -> Answer:
+def _source(file: str) -> Answer:
+    """The file as the program runs it, from which a mark is followed through later edits."""
+    return {"text": "".join(linecache.getlines(file))}
+
+
+def _values() -> Answer:
+    """What the names on the culprit's line held at the culprit, each as one line."""
+    from saferepr._hosts.debugger.culprit_values import values_on_the_line
+
+    diagnosis = api.diagnose(None, _BUSY_SECONDS)
+    return {"values": values_on_the_line(diagnosis) if diagnosis else {}}
+
+
+def _picture(key: str, expression: str, frame: str) -> Answer:
+    """Opens the picture `key`, or reads it again. The empty expression is the guilty tensor."""
     from saferepr._hosts.debugger import pictures
 
-    diagnosis = None if expression else api.diagnose(None, _BUSY_SECONDS)
-    return pictures.open_picture(expression, diagnosis)
+    if expression:
+        return pictures.open_picture(key, expression, frame)
+    return pictures.open_guilty_picture(key, api.diagnose(None, _BUSY_SECONDS))
 
 
-def _tile(expression: str, window: str) -> Answer:
-    """`window` is in JSON."""
+def _tile(key: str, window_as_json: str) -> Answer:
     from saferepr._hosts.debugger import pictures
 
-    return pictures.tile(expression, json.loads(window))
+    return pictures.tile(key, json.loads(window_as_json))
 
 
 def _replay() -> Answer:
-    """The editor removes `folder` at the session's end, which may kill both processes at once."""
+    """Starts a replay in a child. The editor removes `folder` if the session's end kills both."""
     replays = session.part(_Conversation).replays
     replays.append(child := api.start_replay(None, sys._getframe()))
     return {"replay": len(replays) - 1, "folder": str(child.folder)}
@@ -134,6 +162,8 @@ _REQUESTS: dict[str, Callable[..., Answer]] = {
     "progress": _progress,
     "cancel": _cancel,
     "save": _save,
+    "source": _source,
+    "values": _values,
     "picture": _picture,
     "tile": _tile,
 }

@@ -12,8 +12,8 @@ from saferepr._base.state import Attendants, session
 from saferepr._inspect.checkpoint.writing import write_checkpoint
 from saferepr._inspect.diagnosis.target import Target
 from saferepr._inspect.picture.subject import Subject
-from saferepr._inspect.picture.summary import Summary
-from saferepr._inspect.picture.tiles import tile_of
+from saferepr._inspect.picture.summary import summary_of
+from saferepr._inspect.picture.tiles import Tiles
 
 SIDE, CELLS = 10_000, 1000
 
@@ -26,10 +26,10 @@ def row(title, call):
 
 def open_picture(tensor):
     subject = Subject.of("tensor", tensor)
-    (summary := Summary(subject)).to_dict()
+    summary_of(subject)
     rows, columns = ({"axis": n, "start": 0, "stop": SIDE, "step": SIDE // CELLS} for n in (0, 1))
     window = {"rows": rows, "columns": columns, "indices": [0, 0], "channels": None}
-    tile_of(subject, summary, window)
+    Tiles(subject).at({**window, "scaling": "auto"})
 
 
 if __name__ == "__main__":

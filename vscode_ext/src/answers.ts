@@ -51,11 +51,15 @@ export interface Answers {
   progress: Result;
   cancel: object;
   save: Saved;
-  picture: { name: string };
+  source: { text: string };
+  values: { values: Record<string, string> };
+  picture: { name: string; frame: string };
   tile: object;
 }
 
 /** What `saferepr show --json` prints. */
 export interface Shown extends Finding {
+  /** Where the culprit's line is after edits and moves of the project. */
+  culprit_now?: Location | null;
   frames: { location: Location; when: string; variables: Record<string, string> }[];
 }

@@ -10,22 +10,28 @@ import { log } from "./messages";
 import { modeSetting } from "./setting";
 
 interface Message {
+  seq?: number;
+  request_seq?: number;
   event?: string;
   command?: string;
-  arguments?: { restart?: boolean };
+  arguments?: { restart?: boolean; context?: string };
   body?: { threadId?: number; category?: string; output?: string; exitCode?: number };
 }
 
 const RESUMING = ["continue", "next", "stepIn", "stepOut", "goto"];
+const ASSIGNING = ["setVariable", "setExpression"];
 
 const started = new vscode.EventEmitter<Debuggee>();
 const stopped = new vscode.EventEmitter<Debuggee>();
+const changed = new vscode.EventEmitter<Debuggee>();
 const ended = new vscode.EventEmitter<Debuggee>();
 
 export class Debuggee implements vscode.DebugAdapterTracker {
   static readonly byId = new Map<string, Debuggee>();
   static readonly onStart = started.event;
   static readonly onStop = stopped.event;
+  /** Fires when the user has run code in the console, or set a variable. */
+  static readonly onChange = changed.event;
   static readonly onEnd = ended.event;
 
   readonly configuration: Configuration;
@@ -39,6 +45,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   willRestart = false;
   lastError = "";
   exitCode: number | undefined;
+  private readonly changingRequests = new Set<number | undefined>();
 
   constructor(readonly session: vscode.DebugSession) {
     this.configuration = session.configuration;
@@ -56,15 +63,19 @@ export class Debuggee implements vscode.DebugAdapterTracker {
     return this.stops > 0 && this.stoppedThread === undefined && !this.hasEnded;
   }
 
-  onWillReceiveMessage({ command, arguments: details }: Message): void {
+  onWillReceiveMessage({ seq, command, arguments: details }: Message): void {
+    if (details?.context === "repl" || ASSIGNING.includes(command ?? ""))
+      this.changingRequests.add(seq);
     if (RESUMING.includes(command ?? "")) this.stoppedThread = undefined;
     if (command === "terminate" || command === "disconnect") {
       this.willRestart ||= details?.restart ?? false;
     }
   }
 
-  onDidSendMessage({ event, body }: Message): void {
-    if (event === "initialized" && this.isWatched && !loadsPlugin(this.configuration)) {
+  onDidSendMessage({ event, body, request_seq: answered }: Message): void {
+    if (this.changingRequests.delete(answered)) {
+      changed.fire(this);
+    } else if (event === "initialized" && this.isWatched && !loadsPlugin(this.configuration)) {
       this.bringIn();
     } else if (event === "stopped") {
       this.stoppedThread = body?.threadId;

@@ -4,9 +4,9 @@ import * as vscode from "vscode";
 
 import { Debuggee } from "./debuggee";
 import { environmentFor } from "./environment";
-import { faultEditor, replayFile } from "./fault_file";
+import { faultEditor, goToCulprit, replayFile } from "./fault_file";
 import { bringToFront, keepReplayInFront } from "./focus";
-import { decorate, goTo, markResources, setMarks } from "./marks";
+import { followEdit, markResources, setMarks, showMarks } from "./marks";
 import { explained, log, panel } from "./messages";
 import { viewTensor } from "./picture";
 import { replayFrame } from "./replay";
@@ -14,6 +14,7 @@ import { unsealed } from "./second_session";
 import { type MenuTarget, selectionOf } from "./selection";
 import { modeSetting } from "./setting";
 import { lookForFault, offerCommands } from "./stops";
+import { removeAll } from "./temporary";
 
 const DEBUGGERS = ["debugpy", "python"]; // the second is the name in older launch.json files
 
@@ -38,9 +39,10 @@ const trackers: vscode.DebugAdapterTrackerFactory = {
 };
 
 export function activate({ subscriptions }: vscode.ExtensionContext): void {
-  const { commands, debug, window } = vscode;
+  const { commands, debug, window, workspace } = vscode;
   subscriptions.push(
     panel,
+    { dispose: removeAll },
     ...markResources,
     ...DEBUGGERS.flatMap((type) => [
       debug.registerDebugConfigurationProvider(type, configurations),
@@ -51,7 +53,8 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
     Debuggee.onStop(lookForFault),
     Debuggee.onStop((debuggee) => debuggee.isReplay && bringToFront(debuggee)),
     Debuggee.onEnd(({ session }) => setMarks(session.id, [])),
-    window.onDidChangeVisibleTextEditors(decorate),
+    window.onDidChangeVisibleTextEditors(showMarks),
+    workspace.onDidChangeTextDocument(followEdit),
     window.registerCustomEditorProvider("saferepr.fault", faultEditor),
     commands.registerCommand(
       "saferepr.replay",
@@ -59,6 +62,6 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
     ),
     commands.registerCommand("saferepr.replayFile", explained(replayFile)),
     commands.registerCommand("saferepr.viewTensor", explained(viewTensor)),
-    commands.registerCommand("saferepr.goTo", explained(goTo)),
+    commands.registerCommand("saferepr.goToCulprit", explained(goToCulprit)),
   );
 }

@@ -1,6 +1,7 @@
 /** A `.fault` file in the editor: its report, and its replay. */
 
 import { execFile } from "node:child_process";
+import { unwatchFile, watchFile } from "node:fs";
 import * as path from "node:path";
 import { promisify } from "node:util";
 import * as vscode from "vscode";
@@ -8,22 +9,56 @@ import * as vscode from "vscode";
 import type { Shown } from "./answers";
 import { BUNDLE, PROGRAM } from "./bundle";
 import { interpreterFor } from "./interpreter";
+import { goTo } from "./marks";
 import { notify } from "./messages";
 import { failurePage, PAGE_COMMANDS, reportPage } from "./report_page";
 import { inSecondSession } from "./second_session";
 import { withProgress } from "./waiting";
-import { lastLineOf } from "./wording";
+import { lastLineOf, reasonOf } from "./wording";
+
+const POLL_MS = 1000;
 
 export const faultEditor: vscode.CustomReadonlyEditorProvider = {
   openCustomDocument: (uri) => ({ uri, dispose: () => undefined }),
 
-  async resolveCustomEditor({ uri }, { webview }) {
-    webview.options = { enableCommandUris: PAGE_COMMANDS, localResourceRoots: [] };
-    webview.html = await pageOf(uri);
+  async resolveCustomEditor({ uri }, panel) {
+    panel.webview.options = { enableCommandUris: PAGE_COMMANDS, localResourceRoots: [] };
+    let readings = 0;
+    const read = async () => {
+      const reading = ++readings;
+      const html = await pageOf(uri);
+      if (reading === readings) panel.webview.html = html;
+    };
+    // Polling also works outside the workspace, and on a cluster's network file system.
+    const onChange = () => void read();
+    watchFile(uri.fsPath, { interval: POLL_MS }, onChange);
+    panel.onDidDispose(() => {
+      readings++;
+      unwatchFile(uri.fsPath, onChange);
+    });
+    await read();
   },
 };
 
 async function pageOf(file: vscode.Uri): Promise<string> {
+  try {
+    const shorten = (name: string) => vscode.workspace.asRelativePath(name);
+    return reportPage(await shownIn(file), file.fsPath, shorten);
+  } catch (error) {
+    return failurePage(reasonOf(error));
+  }
+}
+
+/** The file is read again, since the code may have been edited while its page was open. */
+export async function goToCulprit(file: string): Promise<void> {
+  await goTo((await shownIn(vscode.Uri.file(file))).culprit_now);
+}
+
+function folderOf(file: vscode.Uri): vscode.WorkspaceFolder | undefined {
+  return vscode.workspace.getWorkspaceFolder(file) ?? vscode.workspace.workspaceFolders?.[0];
+}
+
+async function shownIn(file: vscode.Uri): Promise<Shown> {
   const python = await interpreterFor(file);
   try {
     const { stdout } = await promisify(execFile)(python, [PROGRAM, "show", "--json", file.fsPath], {
@@ -32,16 +67,16 @@ async function pageOf(file: vscode.Uri): Promise<string> {
       maxBuffer: 256 << 20,
       timeout: 60_000,
     });
-    const shorten = (name: string) => vscode.workspace.asRelativePath(name);
-    return reportPage(JSON.parse(stdout) as Shown, file.fsPath, shorten);
+    return JSON.parse(stdout) as Shown;
   } catch (error) {
     const { code, stderr, message } = error as { code?: unknown; stderr?: string; message: string };
     const reason = lastLineOf(stderr || message);
-    return failurePage(
+    throw new Error(
       code === 2
         ? reason
         : `${path.basename(file.fsPath)} could not be read with ${python}: ${reason}. ` +
             "Select an interpreter with Python 3.10 or later, then open the file again.",
+      { cause: error },
     );
   }
 }
@@ -58,9 +93,7 @@ export async function replayFile(given: vscode.Uri | string | undefined): Promis
     return;
   }
   const file = typeof chosen === "string" ? vscode.Uri.file(chosen) : chosen;
-  const folder =
-    vscode.workspace.getWorkspaceFolder(file) ?? vscode.workspace.workspaceFolders?.[0];
   await withProgress((waiting) =>
-    inSecondSession(folder, { file: file.fsPath, program: PROGRAM }, waiting),
+    inSecondSession(folderOf(file), { file: file.fsPath, program: PROGRAM }, waiting),
   );
 }

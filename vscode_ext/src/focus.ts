@@ -1,12 +1,11 @@
 /** Brings a session to the front, which VS Code does not do while another one is stopped. */
 
-import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 
 import { Debuggee } from "./debuggee";
 
-const SPARE_STEPS = 8; // the consoles of ended sessions are in the cycle too
-const STEP_MS = 2000;
+// The consoles of ended sessions are in the cycle too, and each worker of each epoch leaves one.
+const MOST_STEPS = 5000;
 
 let isSwitching = false;
 
@@ -21,12 +20,9 @@ export async function bringToFront(debuggee: Debuggee): Promise<void> {
 }
 
 async function cycleTo(debuggee: Debuggee): Promise<void> {
-  const active = () => vscode.debug.activeDebugSession?.id;
-  for (let steps = Debuggee.byId.size + SPARE_STEPS; steps > 0; steps--) {
-    const before = active();
-    if (before === debuggee.session.id || debuggee.hasEnded) return;
-    await vscode.commands.executeCommand("workbench.action.debug.prevConsole");
-    for (let waited = 0; waited < STEP_MS && active() === before; waited += 20) await sleep(20);
+  for (let steps = 0; steps < MOST_STEPS; steps++) {
+    if (vscode.debug.activeDebugSession?.id === debuggee.session.id || debuggee.hasEnded) return;
+    await vscode.commands.executeCommand("workbench.action.debug.nextConsole");
   }
 }
 

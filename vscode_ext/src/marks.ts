@@ -1,11 +1,17 @@
 /** Each session's marks: beside the line in the editor, and in Problems. */
 
-import { existsSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import * as vscode from "vscode";
 
 import type { Location } from "./answers";
+import { lineAfterEdits } from "./edits";
 import type { Mark } from "./wording";
+
+/** A mark, with the text of its file as the program runs it. */
+export interface Anchored extends Mark {
+  source: string;
+}
 
 const SETTLING_MS = 700;
 const LONGEST_WAIT_MS = 5000;
@@ -13,7 +19,7 @@ const LONGEST_WAIT_MS = 5000;
 const problems = vscode.languages.createDiagnosticCollection("saferepr");
 const culpritStyle = style("editorError.foreground");
 const spanStyle = style("editorInfo.foreground");
-const bySession = new Map<string, Mark[]>();
+const bySession = new Map<string, Anchored[]>();
 
 export const markResources = [problems, culpritStyle, spanStyle];
 
@@ -38,25 +44,52 @@ function problemOf({ at, text, blames }: Mark): vscode.Diagnostic {
   return problem;
 }
 
+function isIn({ file }: Location, document: vscode.TextDocument): boolean {
+  return vscode.Uri.file(file).toString() === document.uri.toString();
+}
+
+/** Where the marked line is after the user's edits, saved or not. Undefined if it is gone. */
+function placeNow({ at, source }: Anchored): Location | undefined {
+  if (!source || !existsSync(at.file)) return at;
+  const open = vscode.workspace.textDocuments.find((document) => isIn(at, document));
+  const index = lineAfterEdits(
+    source,
+    open?.getText() ?? readFileSync(at.file, "utf8"),
+    at.line - 1,
+  );
+  return index === undefined ? undefined : { ...at, line: index + 1 };
+}
+
+export function culpritOf(sessionId: string): Location | undefined {
+  const mark = bySession.get(sessionId)?.find(({ blames }) => blames);
+  return mark && placeNow(mark);
+}
+
 /** Every rank of a distributed run may mark the same line. */
 function distinctMarks(): Mark[] {
-  const marks = [...bySession.values()].flat();
+  const marks = [...bySession.values()].flat().flatMap((mark) => {
+    const at = placeNow(mark);
+    return at ? [{ at, text: mark.text, blames: mark.blames }] : [];
+  });
   return [...new Map(marks.map((mark) => [JSON.stringify(mark), mark])).values()];
 }
 
-export function setMarks(sessionId: string, marks: Mark[]): void {
+export function setMarks(sessionId: string, marks: Anchored[]): void {
   if (marks.length > 0) bySession.set(sessionId, marks);
   else if (!bySession.delete(sessionId)) return;
-  problems.clear();
-  problems.set(distinctMarks().map((mark) => [vscode.Uri.file(mark.at.file), [problemOf(mark)]]));
-  decorate();
+  showMarks();
 }
 
-export function decorate(): void {
+export function followEdit({ document }: vscode.TextDocumentChangeEvent): void {
+  if ([...bySession.values()].flat().some(({ at }) => isIn(at, document))) showMarks();
+}
+
+export function showMarks(): void {
+  const marks = distinctMarks();
+  problems.clear();
+  problems.set(marks.map((mark) => [vscode.Uri.file(mark.at.file), [problemOf(mark)]]));
   for (const editor of vscode.window.visibleTextEditors) {
-    const here = distinctMarks().filter(
-      ({ at }) => vscode.Uri.file(at.file).toString() === editor.document.uri.toString(),
-    );
+    const here = marks.filter(({ at }) => isIn(at, editor.document));
     for (const blames of [true, false]) {
       editor.setDecorations(
         blames ? culpritStyle : spanStyle,
@@ -85,7 +118,8 @@ export async function reveal(at: Location): Promise<void> {
   editor.revealRange(rangeOf(at), vscode.TextEditorRevealType.InCenterIfOutsideViewport);
 }
 
-export async function goTo(at: Location): Promise<void> {
+export async function goTo(at: Location | null | undefined): Promise<void> {
+  if (!at) throw new Error("the culprit's line is no longer in its file");
   const { start } = rangeOf(at);
   if (!existsSync(at.file)) throw new Error(`${at.file} is not on this machine`);
   await vscode.window.showTextDocument(vscode.Uri.file(at.file), {

@@ -1,5 +1,6 @@
 /** View Tensor: a panel whose requests go to the paused program. */
 
+import { randomUUID } from "node:crypto";
 import * as vscode from "vscode";
 
 import { Debuggee } from "./debuggee";
@@ -18,11 +19,23 @@ interface Request {
   window?: object;
 }
 
+/** What names one picture's tensor in the program. */
+interface Picture {
+  debuggee: Debuggee;
+  threadId: number | undefined;
+  key: string;
+  expression: string;
+  frame: string;
+}
+
+const FAULT_ENTRY = "CUDA fault";
+
 export async function viewTensor(target: VariableTarget | undefined): Promise<void> {
   const debuggee = Debuggee.byId.get(
     target?.sessionId ?? vscode.debug.activeDebugSession?.id ?? "",
   );
   if (!debuggee) throw new Error("there is no paused Python program");
+  if (target?.variable?.name === FAULT_ENTRY) return showPicture(debuggee, "");
   const expression =
     target?.variable?.evaluateName ??
     target?.variable?.name ??
@@ -34,11 +47,13 @@ export async function viewTensor(target: VariableTarget | undefined): Promise<vo
 export async function showPicture(debuggee: Debuggee, expression: string): Promise<void> {
   if (debuggee.mode === "off")
     throw new Error("saferepr is off in this session (see saferepr.mode)");
-  const { frameId } = await selectionIn(debuggee);
-  const summary = await vscode.window.withProgress(
+  const { threadId, frameId } = await selectionIn(debuggee);
+  const key = randomUUID();
+  let summary = await vscode.window.withProgress(
     { location: vscode.ProgressLocation.Window, title: "Reading the tensor" },
-    () => debuggee.ask(frameId, "picture", expression),
+    () => debuggee.ask(frameId, "picture", key, expression, ""),
   );
+  const picture = { debuggee, threadId, key, expression, frame: summary.frame };
   const panel = vscode.window.createWebviewPanel(
     "saferepr.picture",
     summary.name,
@@ -46,15 +61,20 @@ export async function showPicture(debuggee: Debuggee, expression: string): Promi
     { enableScripts: true, localResourceRoots: [], retainContextWhenHidden: true },
   );
   const { webview } = panel;
+  const update = async (changed: Debuggee) => {
+    if (changed !== debuggee) return;
+    const news = await readAgain(picture);
+    summary = news.summary ?? summary;
+    await webview.postMessage(news);
+  };
   const listening = vscode.Disposable.from(
     webview.onDidReceiveMessage(async ({ request, window }: Request) => {
       await webview.postMessage(
-        request ? { request, ...(await tileOf(debuggee, expression, window)) } : { summary },
+        request ? { request, ...(await tileOf(picture, window)) } : { summary },
       );
     }),
-    Debuggee.onStop(async (stopped) => {
-      if (stopped === debuggee) await webview.postMessage(await readAgain(debuggee, expression));
-    }),
+    Debuggee.onStop(update),
+    Debuggee.onChange(update),
     Debuggee.onEnd(async (ended) => {
       if (ended === debuggee) await webview.postMessage({ notice: "The debug session has ended." });
     }),
@@ -63,22 +83,23 @@ export async function showPicture(debuggee: Debuggee, expression: string): Promi
   webview.html = picturePage();
 }
 
-async function tileOf(debuggee: Debuggee, expression: string, window: unknown): Promise<object> {
+async function tileOf({ debuggee, key }: Picture, window: unknown): Promise<object> {
   try {
     const frame = await debuggee.frame();
-    return { tile: await debuggee.ask(frame, "tile", expression, JSON.stringify(window)) };
+    return { tile: await debuggee.ask(frame, "tile", key, JSON.stringify(window)) };
   } catch (error) {
     return { failure: reasonOf(error) };
   }
 }
 
 /** A call might change the program, so only a plain path is evaluated unasked. */
-async function readAgain(debuggee: Debuggee, expression: string): Promise<object> {
-  const notice = "This picture is from an earlier stop.";
-  if (expression.includes("(")) return { notice };
+async function readAgain({ debuggee, threadId, key, expression, frame }: Picture) {
+  const notice = "This picture shows earlier values";
+  if (expression.includes("(")) return { notice: `${notice}, since its expression has a call.` };
   try {
-    return { summary: await debuggee.ask(await debuggee.frame(), "picture", expression) };
+    const top = await debuggee.frame(threadId);
+    return { summary: await debuggee.ask(top, "picture", key, expression, frame) };
   } catch (error) {
-    return { notice: `${notice} Here, ${reasonOf(error)}` };
+    return { notice: `${notice}: ${reasonOf(error)}.` };
   }
 }

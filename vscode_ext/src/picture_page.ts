@@ -7,8 +7,9 @@ import * as path from "node:path";
 import { PICTURE_FOLDER } from "./bundle";
 
 const LAYOUT = `
-  body { display: flex; flex-direction: column; box-sizing: border-box; height: 100vh; padding: 8px 16px; }
-  main { flex: 1; } p:empty { display: none; }`;
+  body { display: flex; flex-direction: column; box-sizing: border-box; height: 100vh; padding: 4px 8px; }
+  main { flex: 1; } main.saferepr-picture canvas { min-height: 120px; } p:empty { display: none; }
+  body > p { margin: 0 0 4px; color: var(--vscode-editorWarning-foreground); }`;
 
 function joined(extension: string): string {
   return readdirSync(PICTURE_FOLDER)

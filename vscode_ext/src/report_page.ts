@@ -2,7 +2,7 @@
 
 import type { Shown } from "./answers";
 
-export const PAGE_COMMANDS = ["saferepr.replayFile", "saferepr.goTo"] as const;
+export const PAGE_COMMANDS = ["saferepr.replayFile", "saferepr.goToCulprit"] as const;
 
 const WHEN = new Map([
   ["culprit", "as they were at the culprit"],
@@ -48,7 +48,7 @@ export function reportPage(shown: Shown, file: string, shorten: (file: string) =
     `<h1>${escaped(shown.headline ?? "Nothing was wrong when this file was saved")}</h1>`,
     "<p>",
     button("Replay on CPU", "saferepr.replayFile", file),
-    culprit ? button("Go to culprit", "saferepr.goTo", culprit) : "",
+    culprit ? button("Go to culprit", "saferepr.goToCulprit", file) : "",
     "<small>A replay runs code from this file. Replay only files that you trust.</small></p>",
     belowHeadline ? `<pre>${escaped(belowHeadline)}</pre>` : "",
   ];

@@ -7,7 +7,7 @@ import * as vscode from "vscode";
 import type { Result } from "./answers";
 import { Debuggee } from "./debuggee";
 import type { Configuration } from "./environment";
-import { newFolder, remove } from "./temporary";
+import { newFolder, remove, takeOver } from "./temporary";
 import type { Waiting } from "./waiting";
 import { lastLineOf } from "./wording";
 
@@ -37,7 +37,8 @@ export async function inSecondSession(
   { file, program, python, isTemporary, like }: Replay,
   waiting: Waiting,
 ): Promise<void> {
-  const into = await newFolder();
+  const into = newFolder();
+  if (isTemporary) takeOver(file);
   const keys = { ...like, python, program, args: ["replay", file, "--into", into] };
   const sealed = Buffer.from(JSON.stringify(keys)).toString("hex");
   const { seen, close } = follow(sealed, isTemporary ? [into, file] : [into]);

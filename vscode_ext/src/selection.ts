@@ -6,6 +6,7 @@ import { Debuggee } from "./debuggee";
 
 export interface Selection {
   debuggee: Debuggee;
+  threadId: number | undefined;
   frameId: number;
 }
 
@@ -23,7 +24,8 @@ export async function selectionOf(target: MenuTarget | undefined): Promise<Selec
   // A right click does not select its frame, and names it only by the workbench's own id.
   const clicked = /^stackframe:thread:[^:]+:(\d+):(\d+):/.exec(target?.frameId ?? "");
   if (!clicked) return selectionIn(debuggee);
-  return { debuggee, frameId: await debuggee.frame(Number(clicked[1]), Number(clicked[2])) };
+  const threadId = Number(clicked[1]);
+  return { debuggee, threadId, frameId: await debuggee.frame(threadId, Number(clicked[2])) };
 }
 
 /** The selected frame if it is one of this session's, else the frame that stopped. */
@@ -32,5 +34,6 @@ export async function selectionIn(debuggee: Debuggee): Promise<Selection> {
   const item = vscode.debug.activeStackItem;
   const isSelected =
     item instanceof vscode.DebugStackFrame && item.session.id === debuggee.session.id;
-  return { debuggee, frameId: isSelected ? item.frameId : await debuggee.frame() };
+  if (isSelected) return { debuggee, threadId: item.threadId, frameId: item.frameId };
+  return { debuggee, threadId: debuggee.stoppedThread, frameId: await debuggee.frame() };
 }

@@ -6,7 +6,8 @@ import * as vscode from "vscode";
 import type { Status } from "./answers";
 import { Debuggee } from "./debuggee";
 import { Misfit } from "./expressions";
-import { goTo, reveal, setMarks } from "./marks";
+import { offerHovers } from "./hover";
+import { culpritOf, goTo, reveal, setMarks } from "./marks";
 import { type Buttons, log, notify, showText } from "./messages";
 import { showPicture } from "./picture";
 import { replayFrame } from "./replay";
@@ -20,7 +21,7 @@ export async function lookForFault(debuggee: Debuggee): Promise<void> {
   if (!debuggee.isWatched) return;
   try {
     const status = await debuggee.ask(await debuggee.frame(), "status");
-    if (!debuggee.hasEnded) show(debuggee, status);
+    await show(debuggee, status);
   } catch (error) {
     if (error instanceof Misfit) {
       if (!misfits.has(error.message)) notify("warning", `saferepr: ${error.message}`);
@@ -38,15 +39,19 @@ export function offerCommands(): void {
   void vscode.commands.executeCommand("setContext", "saferepr.canView", canView);
 }
 
-function show(debuggee: Debuggee, status: Status): void {
+async function show(debuggee: Debuggee, status: Status): Promise<void> {
   debuggee.usesTorch = status.torch;
   debuggee.isOnThisMachine =
     debuggee.configuration.request === "launch" || status.host === hostname();
   offerCommands();
-  const marks = marksOf(status).map((mark) => {
-    const file = status.files[mark.at.file] ?? mark.at.file;
-    return { ...mark, at: { ...mark.at, file } };
-  });
+  const marks = await Promise.all(
+    marksOf(status).map(async (mark) => {
+      const { text: source } = await debuggee.ask(await debuggee.frame(), "source", mark.at.file);
+      const file = status.files[mark.at.file] ?? mark.at.file;
+      return { ...mark, source, at: { ...mark.at, file } };
+    }),
+  );
+  if (debuggee.hasEnded) return;
   setMarks(debuggee.session.id, marks);
   const culprit = marks.find((mark) => mark.blames);
   const fault = JSON.stringify([status.headline, culprit]);
@@ -56,7 +61,7 @@ function show(debuggee: Debuggee, status: Status): void {
 
 function announce(debuggee: Debuggee, status: Status, culprit: Mark | undefined): void {
   const buttons: Buttons = {
-    ...(culprit && { "Go to culprit": () => goTo(culprit.at) }),
+    ...(culprit && { "Go to culprit": () => goTo(culpritOf(debuggee.session.id)) }),
     "Replay on CPU": async () => replayFrame(await selectionIn(debuggee)),
     ...(status.diagnosis?.kind === "bad-operand" && {
       "View Tensor": () => showPicture(debuggee, ""),
@@ -67,6 +72,9 @@ function announce(debuggee: Debuggee, status: Status, culprit: Mark | undefined)
   if (culprit) text += ` (${vscode.workspace.asRelativePath(culprit.at.file)}:${culprit.at.line})`;
   else if (status.late) text += ". To find the culprit, attach before the fault happens.";
   debuggee.whenEnded(notify("error", text, buttons));
-  if (culprit)
-    reveal(culprit.at).catch((error: unknown) => log("the culprit was not shown", error));
+  if (!culprit) return;
+  const hovers = offerHovers(culprit.at.file);
+  debuggee.whenEnded(() => void hovers.dispose());
+  const at = culpritOf(debuggee.session.id);
+  if (at) reveal(at).catch((error: unknown) => log("the culprit was not shown", error));
 }

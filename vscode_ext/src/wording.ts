@@ -30,6 +30,14 @@ export function withoutLinks(text: string): string {
   return text.replaceAll("](", "]\u2060(");
 }
 
+/** The span of the dotted name that ends with the word at `column`, as VS Code's hover takes it. */
+export function pathAt(line: string, column: number): [number, number] | undefined {
+  const before = /[\p{ID_Continue}.]*$/u.exec(line.slice(0, column))?.[0] ?? "";
+  const after = /^\p{ID_Continue}*/u.exec(line.slice(column))?.[0] ?? "";
+  const isName = /^[\p{ID_Start}_].*(?<!\.)$/u.test(before + after);
+  return isName ? [column - before.length, column + after.length] : undefined;
+}
+
 export function lastLineOf(text: string): string {
   return (text.trim().split("\n").at(-1) ?? "").replace(/^saferepr: /, "");
 }

@@ -8,8 +8,8 @@ import uuid
 from pathlib import Path
 
 from saferepr._inspect.picture.subject import Subject
-from saferepr._inspect.picture.summary import Summary
-from saferepr._inspect.picture.tiles import Extent, Window, tile_of
+from saferepr._inspect.picture.summary import summary_of
+from saferepr._inspect.picture.tiles import Extent, Tiles, Window
 
 _PAGE = Path(__file__).with_name("page")
 _OVERVIEW_CELLS = 128, 512
@@ -17,10 +17,9 @@ _MOST_EXACT = 1 << 14
 
 
 def html_of(subject: Subject) -> str:
-    """The last two dimensions as a whole, and exactly around the first bad element."""
-    summary = Summary(subject)
+    """A picture of the last two dimensions, with exact values around the first bad element."""
     windows = _windows(subject.view.shape, subject.bad[:1].flatten().tolist())
-    data = summary.to_dict(), [tile_of(subject, summary, window) for window in windows]
+    data = summary_of(subject), [*map(Tiles(subject).at, windows)]
     # No text in the data can end the script, or start a comment.
     arguments = json.dumps(data)[1:-1].replace("<", "\\u003c")
     name = f"saferepr-{uuid.uuid4().hex}"
@@ -47,6 +46,6 @@ def _windows(shape: tuple[int, ...], centre: list[int]) -> list[Window]:
         whole.append({"axis": axis, "start": 0, "stop": size, "step": math.ceil(size / cells)})
         near.append({"axis": axis, "start": start, "stop": start + exact, "step": 1})
     return [
-        {"rows": rows, "columns": columns, "indices": centre, "channels": None}
+        {"rows": rows, "columns": columns, "indices": centre, "channels": None, "scaling": "auto"}
         for rows, columns in (whole, near)
     ]

@@ -10,6 +10,7 @@ from saferepr._base.errors import SafereprError
 from saferepr._base.views import Read, View
 from saferepr._inspect.cpu_copies.copies import refusal
 from saferepr._inspect.cpu_copies.recover import recover
+from saferepr._inspect.display.numbers import number_text
 from saferepr._inspect.evidence import sources
 from saferepr._inspect.evidence.bad_elements import bad_positions, positions_in_operand
 from saferepr._watch.operators.requirements import Breach
@@ -19,14 +20,14 @@ _LARGEST_MADE_DENSE = 1 << 26
 
 @dataclass(frozen=True)
 class Subject:
-    """Use it with torch functions disabled."""
+    """The tensor in a picture. Torch functions must be disabled while it is used."""
 
     name: str
     view: View
     read: Read
     source: str
     device: str
-    bad: torch.Tensor  # It has a row of indices for each element that broke the rule.
+    bad: torch.Tensor  # A row of indices for each element that broke the rule.
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> Subject:
@@ -54,10 +55,18 @@ class Subject:
         return replace(copy, source=source, device=device, bad=positions_in_operand(breach))
 
     def numbers(self, part: View) -> torch.Tensor:
-        """Its values in a dtype that every reduction takes. Of complex ones, the magnitudes."""
+        """The part's values in a dtype that every reduction takes. Complex ones give magnitudes."""
         values = part.values(self.read)
         values = values.abs() if values.is_complex() else values
         return values.double() if values.element_size() == 8 else values.float()
+
+    def text_of(self, number: float) -> str:
+        """One of `numbers` as text, which says so if their dtype has rounded it."""
+        dtype = self.view.dtype
+        if dtype.is_floating_point or dtype.is_complex:
+            return number_text(number, dtype.to_real())
+        is_exact = abs(number) < (2**53 if dtype.itemsize == 8 else 2**24)
+        return str(int(number)) if is_exact else f"about {number:.6g}"
 
 
 def _made_dense(name: str, tensor: torch.Tensor) -> torch.Tensor:

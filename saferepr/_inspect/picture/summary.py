@@ -1,104 +1,55 @@
-"""What stands above a picture: the range, the histogram, and the elements that stand out."""
+"""What stands above a picture: the whole tensor's range, and the elements that stand out."""
 
 from __future__ import annotations
 
-import math
 from typing import TypedDict
 
-import torch
-
 from saferepr._base.extremes import Extremes
-from saferepr._base.views import View
-from saferepr._inspect.display.numbers import dtype_name, number_text
+from saferepr._inspect.display.numbers import dtype_name
 from saferepr._inspect.evidence.bad_elements import positions_at
 from saferepr._inspect.picture.subject import Subject
 
-_BINS = 40
-_LARGEST_SAMPLE = 1 << 20
 _MOST_MARKED = 200
 _CHANNELS, _SMALLEST_IMAGE = (1, 3, 4), 8
 
 
-class SummaryDict(TypedDict):
+class Summary(TypedDict):
     name: str
     shape: list[int]
     dtype: str
     device: str
     source: str
-    range: list[str] | None  # It is of the finite values.
-    histogram: list[int]
-    sampled: bool
+    range: list[str] | None  # The lowest and the highest finite value.
     nans: int
     infinities: int
     bad: int
-    marked: list[list[int]]  # These are the first bad elements, and then the first non-finite.
-    channels: int | None  # This dimension holds the colours, if it is shaped like an image.
+    marked: list[list[int]]  # The first bad elements, and then the first non-finite ones.
+    channels: int | None  # The dimension of the colours, if the tensor is shaped like an image.
 
 
-class Summary:
-    """It reads the tensor once, a block at a time."""
-
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self.extremes = Extremes()
-        self._marked: list[list[int]] = subject.bad[:_MOST_MARKED].tolist()
-        self._samples: list[torch.Tensor] = []
-        # The step is odd, so that the sample does not keep to the same few columns.
-        self._step = math.ceil(subject.view.elements / _LARGEST_SAMPLE) | 1
-        for block in subject.view.blocks():
-            self._add(block)
-
-    @property
-    def range(self) -> tuple[float, float]:
-        return self.extremes.lowest, self.extremes.highest
-
-    def _add(self, block: View) -> None:
-        numbers = self._subject.numbers(block)
-        if (finite := self.extremes.add(numbers)).numel() < numbers.numel():
-            self._mark(block, ~numbers.isfinite())
-        if finite.numel():
-            self._samples.append(finite.flatten()[:: self._step].to(torch.float64, copy=True))
-
-    def _mark(self, block: View, mask: torch.Tensor) -> None:
-        if room := _MOST_MARKED - len(self._marked):
-            positions, _ = positions_at(self._subject.view, block, mask.nonzero()[:room])
-            self._marked += [at for at in positions.tolist() if at not in self._marked]
-
-    def to_dict(self) -> SummaryDict:
-        subject, view = self._subject, self._subject.view
-        return {
-            "name": subject.name,
-            "shape": list(view.shape),
-            "dtype": dtype_name(view.dtype),
-            "device": subject.device,
-            "source": subject.source,
-            "range": [*map(self._text, self.range)] if self._samples else None,
-            "histogram": self._histogram(),
-            "sampled": self._step > 1,
-            "nans": self.extremes.nans,
-            "infinities": self.extremes.infinities,
-            "bad": len(subject.bad),
-            "marked": self._marked,
-            "channels": _channels_of(view.shape),
-        }
-
-    def _text(self, number: float) -> str:
-        dtype = self._subject.view.dtype
-        if dtype.is_floating_point or dtype.is_complex:
-            return number_text(number, dtype.to_real())
-        is_exact = abs(number) < (2**53 if dtype.itemsize == 8 else 2**24)
-        return str(int(number)) if is_exact else f"about {number:.6g}"
-
-    def _histogram(self) -> list[int]:
-        if not self._samples:
-            return []
-        shares = share_of_range(torch.cat(self._samples), *self.range)
-        return [int(count) for count in shares.histc(_BINS, 0, 1)]
-
-
-def share_of_range(numbers: torch.Tensor, lowest: float, highest: float) -> torch.Tensor:
-    """It works in halves, since the range itself may overflow."""
-    return ((numbers.double() / 2 - lowest / 2) / (highest / 2 - lowest / 2 or 1)).clamp(0, 1)
+def summary_of(subject: Subject) -> Summary:
+    """The facts of a tensor, which is read once, a block at a time."""
+    view, found = subject.view, Extremes()
+    marked: list[list[int]] = subject.bad[:_MOST_MARKED].tolist()
+    for block in view.blocks():
+        numbers, room = subject.numbers(block), _MOST_MARKED - len(marked)
+        if found.add(numbers).numel() < numbers.numel() and room:
+            positions, _ = positions_at(view, block, (~numbers.isfinite()).nonzero()[:room])
+            marked += [at for at in positions.tolist() if at not in marked]
+    ends = found.lowest, found.highest
+    return {
+        "name": subject.name,
+        "shape": list(view.shape),
+        "dtype": dtype_name(view.dtype),
+        "device": subject.device,
+        "source": subject.source,
+        "range": [*map(subject.text_of, ends)] if found.lowest <= found.highest else None,
+        "nans": found.nans,
+        "infinities": found.infinities,
+        "bad": len(subject.bad),
+        "marked": marked,
+        "channels": _channels_of(view.shape),
+    }
 
 
 def _channels_of(shape: tuple[int, ...]) -> int | None:

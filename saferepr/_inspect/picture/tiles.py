@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from saferepr._base.errors import SafereprError
 from saferepr._base.views import View
 from saferepr._inspect.display.numbers import number_text
+from saferepr._inspect.picture.scale import Scale, ScaleDict, Scaling
 from saferepr._inspect.picture.subject import Subject
-from saferepr._inspect.picture.summary import Summary, share_of_range
 
-# A cell's byte is its level in the range, unless it holds one of these. The last one wins.
-_HIGHEST_LEVEL, _INFINITY, _NAN, _BAD = 252, 253, 254, 255
+# A cell's byte is its level on the scale, unless it holds one of these. The last one wins.
+_HIGHEST_LEVEL, _BELOW, _ABOVE, _INFINITY, _NAN, _BAD = range(250, 256)
 _MOST_CELLS, _MOST_TEXTS = 1 << 21, 1 << 14
 _BLOCK_ELEMENTS = 1 << 20
 
@@ -35,32 +35,50 @@ class Extent(TypedDict):
 class Window(TypedDict):
     rows: Extent
     columns: Extent
-    indices: list[int]  # It has one for every dimension, of which those on screen are ignored.
+    indices: list[int]  # One for every dimension, of which those on screen are ignored.
     channels: int | None
+    scaling: Scaling
 
 
 class TileDict(TypedDict):
     window: Window
-    planes: list[str]  # Each is in base64, row by row. An image has one for each colour.
+    planes: list[str]  # The cells in base64, row by row. An image has a plane for each colour.
     texts: list[str] | None
+    scale: ScaleDict
 
 
-def tile_of(subject: Subject, summary: Summary, window: Window) -> TileDict:
-    rows, columns = (_indices(window[side]) for side in ("rows", "columns"))
-    if not 0 < len(rows) * len(columns) <= _MOST_CELLS:
-        raise SafereprError(f"a picture has from 1 to {_MOST_CELLS} cells")
-    planes = list(_planes(subject.view, window))
-    scale = summary.range
-    if window["channels"] is not None:
-        scale = next(((0, top) for top in (1, 255) if 0 <= scale[0] <= scale[1] <= top), scale)
-    levels = [_levels(subject, plane, (rows.step, columns.step), scale) for plane in planes]
-    _mark_bad(levels[0], subject.bad, window)
-    is_exact = rows.step == columns.step == 1 and levels[0].numel() <= _MOST_TEXTS
-    return {
-        "window": window,
-        "planes": [base64.b64encode(bytes(each.flatten().tolist())).decode() for each in levels],
-        "texts": _texts(subject, planes) if is_exact else None,
-    }
+class Tiles:
+    """The tiles of one tensor. The scale of the latest plane is kept for zooming and moving."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._latest: tuple[object, Scale] | None = None
+
+    def at(self, window: Window) -> TileDict:
+        subject = self._subject
+        rows, columns = _indices(window["rows"]), _indices(window["columns"])
+        if not 0 < len(rows) * len(columns) <= _MOST_CELLS:
+            raise SafereprError(f"a picture has from 1 to {_MOST_CELLS} cells")
+        planes = list(_planes(subject.view, window))
+        scale, is_image = self._scale_of(planes, window), window["channels"] is not None
+        parts = [
+            p.part(slice(rows.start, rows.stop), slice(columns.start, columns.stop)) for p in planes
+        ]
+        levels = [_levels(subject, p, (rows.step, columns.step), scale, is_image) for p in parts]
+        _mark_bad(levels[0], subject.bad, window)
+        is_exact = rows.step == columns.step == 1 and levels[0].numel() <= _MOST_TEXTS
+        return {
+            "window": window,
+            "planes": [base64.b64encode(bytes(p.flatten().tolist())).decode() for p in levels],
+            "texts": _texts(subject, parts) if is_exact else None,
+            "scale": scale.to_dict(),
+        }
+
+    def _scale_of(self, planes: list[View], window: Window) -> Scale:
+        choice = window["scaling"], window["channels"] is not None
+        if self._latest is None or self._latest[0] != (planes, choice):
+            self._latest = (planes, choice), Scale(self._subject, planes, *choice)
+        return self._latest[1]
 
 
 def _indices(extent: Extent) -> range:
@@ -68,17 +86,17 @@ def _indices(extent: Extent) -> range:
 
 
 def _planes(view: View, window: Window) -> Iterator[View]:
-    """The window as matrices: one for each colour, or else one."""
+    """The whole plane in which the window lies, as a matrix. An image has one for each colour."""
     sides, channels = (window["rows"], window["columns"]), window["channels"]
     corner = list(window["indices"])
     for side in sides:
         if side["axis"] is not None:
-            corner[side["axis"]] = side["start"]
-    sizes = [1 if side["axis"] is None else view.shape[side["axis"]] for side in sides]
+            corner[side["axis"]] = 0
+    shape = tuple(1 if side["axis"] is None else view.shape[side["axis"]] for side in sides)
     is_inside = all(0 <= index < size for index, size in zip(corner, view.shape, strict=True))
-    if not is_inside or any(side["stop"] > size for side, size in zip(sides, sizes, strict=True)):
+    is_inside &= all(s["start"] >= 0 and s["stop"] <= n for s, n in zip(sides, shape, strict=True))
+    if not is_inside:
         raise SafereprError(f"that is outside the tensor, whose shape is {list(view.shape)}")
-    shape = tuple(side["stop"] - side["start"] for side in sides)
     strides = tuple(0 if s["axis"] is None else (view.strides or ())[s["axis"]] for s in sides)
     for colour in range(1 if channels is None else min(3, view.shape[channels])):
         if channels is not None:
@@ -87,7 +105,7 @@ def _planes(view: View, window: Window) -> Iterator[View]:
 
 
 def _levels(
-    subject: Subject, plane: View, steps: tuple[int, int], scale: tuple[float, float]
+    subject: Subject, plane: View, steps: tuple[int, int], scale: Scale, is_image: bool
 ) -> torch.Tensor:
     cells = [math.ceil(size / step) for size, step in zip(plane.shape, steps, strict=True)]
     if plane.elements > _BLOCK_ELEMENTS and max(cells) > 1:
@@ -97,17 +115,23 @@ def _levels(
         halves = [
             plane.part(*[slice(None)] * axis, s) for s in (slice(middle), slice(middle, None))
         ]
-        return torch.cat([_levels(subject, half, steps, scale) for half in halves], axis)
+        return torch.cat([_levels(subject, half, steps, scale, is_image) for half in halves], axis)
     numbers = subject.numbers(plane)[None]
     kernel = [min(step, size) for step, size in zip(steps, plane.shape, strict=True)]
-    means = F.avg_pool2d(numbers, kernel, ceil_mode=True)
-    flags = []
-    if not means.isfinite().all():
-        flags = [(_INFINITY, numbers.isinf()), (_NAN, numbers.isnan())]
-    levels = (share_of_range(means.nan_to_num(), *scale) * _HIGHEST_LEVEL).nan_to_num().round()
-    for code, mask in flags:
-        levels[F.avg_pool2d(mask.float(), kernel, ceil_mode=True) > 0] = code
-    return levels[0].to(torch.uint8)
+
+    def means(values: torch.Tensor) -> torch.Tensor:
+        return F.avg_pool2d(values.float(), kernel, ceil_mode=True)
+
+    levels = means(scale.shares(numbers)) * _HIGHEST_LEVEL
+    if scale.clips and not is_image:  # An image's clipped values are simply black or white.
+        # Masked values stay out of a cell's mean, or the mask's edge would look like low values.
+        unmasked = means(numbers >= scale.low)
+        levels = torch.where(unmasked > 0, levels / unmasked, _BELOW)
+        levels[means(numbers > scale.high) == 1] = _ABOVE
+    if not numbers.sum().isfinite():
+        levels[means(numbers.isinf()) > 0] = _INFINITY
+        levels[means(numbers.isnan()) > 0] = _NAN
+    return levels[0].round().to(torch.uint8)
 
 
 def _mark_bad(levels: torch.Tensor, bad: torch.Tensor, window: Window) -> None:

@@ -35,6 +35,24 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
     assert.match((await editor.problems()).join("|"), /^index 1420 [^|]*saferepr ?\[Ln 21,[^|]*$/);
   });
 
+  await editor.hover(
+    "self.embed(captions)",
+    "captions",
+    /At the culprit:\s*captions = Tensor\[11, 1\]/,
+  );
+  await editor.screenshot("hover");
+  await editor.hover("imgs = imgs.to(device)", "imgs", /^(?!.*At the culprit).*Tensor\[/s);
+
+  await editor.goToLine(1);
+  await editor.page.keyboard.insertText("\n# One more line.\n# And another.");
+  await editor.command("File: New Untitled Text File");
+  await editor.command("View: Close Editor");
+  await editor.goToLine(CULPRIT);
+  await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
+  await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 23,/));
+  await editor.command("File: Revert File");
+  await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 21,/));
+
   await editor.toolbar("Replay on CPU").click();
   await editor.notification(/Replaying on the CPU/).waitFor();
   await editor.stoppedIn("forward", "train.py", CULPRIT);

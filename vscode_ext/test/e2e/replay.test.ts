@@ -130,20 +130,31 @@ scenario(
 );
 
 scenario(
-  "a loader's workers, each a session of its own, do not get in the way",
-  async ({ open }) => {
+  "the replay has the focus in each run of a program with workers, and a reload cleans up",
+  async ({ open, server }) => {
     const loader = "torch.utils.data.DataLoader(list(batches()), batch_size=None, num_workers=2)";
     const editor = await open({
       files: { "train.py": TRAIN.replace("in batches():", `in (kept := iter(${loader})):`) },
       settings: { "saferepr.mode": "guard" },
     });
     await editor.startDebugging();
-    await editor.variable("captions", /^Tensor\[11, 1\] int64 cuda:0 = /);
-    await eventually(async () => assert.equal((await editor.sessions()).length, 3));
+    for (let run = 1; run <= 3; run++) {
+      await editor.variable("captions", /^Tensor\[11, 1\] int64 cuda:0 = /);
+      await eventually(async () => assert.equal((await editor.sessions()).length, 3));
+      await editor.press(/index 1420/, "Replay on CPU");
+      await editor.notification(/reproduced/).waitFor();
+      await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
+      await editor.cursorOn("train.py", CULPRIT);
+      if (run === 3) break;
+      await editor.toolbar("Stop").click();
+      await editor.variable("captions", /cuda:0/);
+      await editor.stopDebugging();
+      await editor.page.locator(".start-debug-action-item .codicon-debug-start").click();
+    }
+    await editor.screenshot("third-run");
 
-    await editor.press(/index 1420/, "Replay on CPU");
-    await editor.notification(/saferepr replay: reproduced/).waitFor();
-    await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
-    await editor.cursorOn("train.py", CULPRIT);
+    assert.notDeepEqual(server.leftovers(), []);
+    await editor.page.reload();
+    await eventually(() => assert.deepEqual(server.leftovers(), []));
   },
 );

@@ -93,10 +93,7 @@ export class Server {
       ],
       { cwd: shim },
     );
-    const packages = [
-      path.join(EXTENSION, built),
-      path.join(shim, "s.vsix"),
-    ];
+    const packages = [path.join(EXTENSION, built), path.join(shim, "s.vsix")];
     const [node = "", ...rest] = this.command;
     execFileSync(node, [...rest, ...packages.flatMap((file) => ["--install-extension", file])], {
       env: this.env,

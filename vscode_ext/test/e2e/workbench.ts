@@ -30,14 +30,14 @@ export class Workbench {
   }
 
   /** Lists render only the rows in view, so the variables and the call stack get all the room. */
-  private async arrangeDebugView(): Promise<void> {
+  private async arrangeDebugView(width: number): Promise<void> {
     for (const pane of ["Watch Section", "Breakpoints Section"]) {
       await this.page.getByRole("button", { name: pane }).click();
     }
     const side = (await this.page.locator(".part.sidebar").boundingBox()) ?? assert.fail();
     await this.page.mouse.move(side.x + side.width, 400);
     await this.page.mouse.down();
-    await this.page.mouse.move(800, 400, { steps: 4 });
+    await this.page.mouse.move(width, 400, { steps: 4 });
     await this.page.mouse.up();
   }
 
@@ -75,11 +75,11 @@ export class Workbench {
     await this.page.locator(".tab.active", { hasText: name }).waitFor();
   }
 
-  async startDebugging(): Promise<void> {
+  async startDebugging(sideWidth = 800): Promise<void> {
     await this.open("train.py");
     await this.page.locator(".activitybar [aria-label^='Run and Debug']").first().click();
     await this.page.locator(".start-debug-action-item", { hasText: "Train" }).waitFor();
-    await this.arrangeDebugView();
+    await this.arrangeDebugView(sideWidth);
     await this.page.locator(".start-debug-action-item .codicon-debug-start").click();
   }
 
@@ -170,6 +170,27 @@ export class Workbench {
 
   async press(notification: RegExp, button: string): Promise<void> {
     await this.notification(notification).getByRole("button", { name: button }).click();
+  }
+
+  /** Puts the cursor at the end of a line of the active editor. */
+  async goToLine(line: number): Promise<void> {
+    await this.command("View: Focus First Editor Group");
+    await this.page.keyboard.press("Control+g");
+    await this.page.locator(".quick-input-widget input").first().fill(`:${line}`);
+    await this.page.keyboard.press("Enter");
+    await this.page.keyboard.press("End");
+  }
+
+  /** Points at a word in the line of code that has `text`, and waits for such a hover. */
+  async hover(text: string, word: string, shown: RegExp): Promise<void> {
+    const line = this.page.locator(".view-line", { hasText: text });
+    const hover = this.page.locator(".monaco-hover:visible, .debug-hover-widget:visible");
+    await eventually(async () => {
+      await this.page.mouse.move(0, 0);
+      const box = (await line.getByText(word).first().boundingBox()) ?? assert.fail();
+      await this.page.mouse.move(box.x + box.width - 6, box.y + box.height / 2, { steps: 3 });
+      await hover.filter({ hasText: shown }).waitFor({ timeout: 8000 });
+    });
   }
 
   /** Each line of code in view that has a text beside it, with that text. */

@@ -8,7 +8,7 @@ const MARKUP = `"><img src=x><a href='command:other'>`;
 test("nothing that a fault file says becomes markup", () => {
   const location = { file: MARKUP, line: MARKUP as unknown as number, function: MARKUP };
   const shown = {
-    diagnosis: { user: location, after: null, before: null },
+    diagnosis: { kind: MARKUP, user: location, after: null, before: null },
     headline: MARKUP,
     report: `saferepr: ${MARKUP}\n\n${MARKUP}`,
     frames: [{ location, when: MARKUP, variables: { [MARKUP]: MARKUP } }],
@@ -17,7 +17,7 @@ test("nothing that a fault file says becomes markup", () => {
   assert.doesNotMatch(html + failurePage(MARKUP), /<img|href='/);
   assert.deepEqual(
     [...html.matchAll(/<a [^>]*href="command:([\w.]+)\?[^"]*">/g)].map((link) => link[1]),
-    ["saferepr.replayFile", "saferepr.goTo"],
+    ["saferepr.replayFile", "saferepr.goToCulprit"],
   );
 });
 

@@ -11,21 +11,29 @@ class HeatMap {
    * @param {Summary} summary
    * @param {FetchTile | undefined} fetchTile
    * @param {(text: string) => void} tell
+   * @param {HTMLElement} legend
    */
-  constructor(canvas, summary, fetchTile, tell) {
+  constructor(canvas, summary, fetchTile, tell, legend) {
     this.canvas = canvas;
     this.summary = summary;
     this.fetchTile = fetchTile;
     this.tell = tell;
+    this.legend = legend;
+    /** @type {Scaling} */
+    this.scaling = "auto";
     /** The selected element, which also picks the plane. */
     this.cursor = summary.shape.map(() => 0);
     /** @type {number | null} */
     this.channels = null;
     /** @type {Layer[]} */
     this.layers = [];
+    /** @type {Tile | undefined} */
+    this.tileInLegend = undefined;
     this.down = this.across = new Side(null, 1, 1);
     this.zoom = 1;
-    this.isFetching = this.isStale = false;
+    /** Whether cells have their largest size, which they keep when the window's size changes. */
+    this.isClosest = false;
+    this.isCentred = this.isFetching = this.isStale = false;
   }
 
   /**
@@ -59,16 +67,58 @@ class HeatMap {
    */
   zoomTo(zoom, x, y) {
     const { down, across } = this;
-    down.pixels = Math.max(1, this.canvas.clientHeight - RULER.top);
-    across.pixels = Math.max(1, this.canvas.clientWidth - RULER.left);
+    down.setLength(Math.max(1, this.canvas.clientHeight - RULER.top));
+    across.setLength(Math.max(1, this.canvas.clientWidth - RULER.left));
     const square = Math.min(down.fittingCell, across.fittingCell);
     const [high, wide] = [down, across].map((s) =>
       this.channels === null ? s.fittingCell : square,
     );
     const closest = Math.max(down.largestCell / high, across.largestCell / wide);
     this.zoom = Math.max(1, Math.min(zoom, closest));
+    this.isClosest = zoom > 1 && zoom >= closest;
+    this.isCentred = false;
     down.resize(high * this.zoom, y ?? down.pixelOf(this.cursorOn(down) + 0.5));
     across.resize(wide * this.zoom, x ?? across.pixelOf(this.cursorOn(across) + 0.5));
+    this.refresh();
+  }
+
+  /** Follows a change in the canvas's size. A web view may get its size long after its page. */
+  refit() {
+    const { down, across, canvas } = this;
+    const [y, x] = [canvas.clientHeight - RULER.top, canvas.clientWidth - RULER.left];
+    if (y <= 0 || x <= 0) return;
+    const { isCentred } = this;
+    this.zoomTo(this.isClosest ? Infinity : this.zoom, x / 2, y / 2);
+    this.isCentred = isCentred;
+    if (isCentred) for (const side of [down, across]) side.centre(this.cursorOn(side));
+    this.refresh();
+  }
+
+  /** Shows the numbers around the selected element, which stays in the middle until it is moved. */
+  closeIn() {
+    this.zoomTo(Infinity);
+    this.isCentred = true;
+    this.refit();
+  }
+
+  /**
+   * Takes the zoom and the place of the same picture at an earlier stop.
+   * @param {HeatMap} earlier
+   */
+  lookAs(earlier) {
+    this.zoomTo(earlier.isClosest ? Infinity : earlier.zoom);
+    for (const side of /** @type {const} */ (["down", "across"])) {
+      const [now, then] = [this[side], earlier[side]];
+      now.moveTo(then.start + (then.pixels / then.cell - now.pixels / now.cell) / 2);
+    }
+    this.isCentred = earlier.isCentred;
+    this.refresh();
+  }
+
+  /** @param {Scaling} scaling */
+  scaleBy(scaling) {
+    this.scaling = scaling;
+    this.layers = [];
     this.refresh();
   }
 
@@ -79,6 +129,7 @@ class HeatMap {
       this.layers = [];
     }
     this.cursor = position;
+    this.isCentred = false;
     for (const side of [this.down, this.across]) side.reveal(this.cursorOn(side));
     this.refresh();
     void this.describe(position);
@@ -130,6 +181,7 @@ class HeatMap {
         columns,
         indices: this.cursor,
         channels: this.channels,
+        scaling: this.scaling,
       });
       return tile && new Layer(tile);
     } catch (error) {
@@ -168,6 +220,9 @@ class HeatMap {
     const { canvas, down, across } = this;
     const pen = canvas.getContext("2d");
     if (!pen) return;
+    const tile = this.layers.at(0)?.tile;
+    if (tile && tile !== this.tileInLegend) this.legend.replaceChildren(...legendOf(tile));
+    this.tileInLegend = tile;
     canvas.width = canvas.clientWidth * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
     pen.scale(devicePixelRatio, devicePixelRatio);

@@ -16,7 +16,8 @@ function listenTo(map, select, showNextMarked) {
   const under = (event) => {
     const [x, y] = pointOf(event);
     const [row, column] = [map.down.indexAt(y), map.across.indexAt(x)];
-    const isInside = x >= 0 && y >= 0 && row < map.down.size && column < map.across.size;
+    const isInside =
+      Math.min(x, y, row, column) >= 0 && row < map.down.size && column < map.across.size;
     return isInside ? map.positionOf(row, column) : undefined;
   };
 
@@ -29,6 +30,7 @@ function listenTo(map, select, showNextMarked) {
   });
   canvas.addEventListener("pointermove", (event) => {
     if (event.buttons === 1) {
+      map.isCentred = false;
       map.across.moveTo(map.across.start - event.movementX / map.across.cell);
       map.down.moveTo(map.down.start - event.movementY / map.down.cell);
       map.refresh();
@@ -66,5 +68,5 @@ function listenTo(map, select, showNextMarked) {
     event.stopPropagation();
     action();
   });
-  new ResizeObserver(() => map.zoomTo(map.zoom)).observe(canvas);
+  new ResizeObserver(() => map.refit()).observe(canvas);
 }

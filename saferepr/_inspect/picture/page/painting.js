@@ -1,12 +1,19 @@
-/* exported KINDS, Layer, colourOf */
+/* exported LABELS, Layer, colourOf */
 
-const HIGHEST_LEVEL = 252;
-/** What a cell's byte stands for above the highest level. */
-const KINDS = [
-  { label: "infinity", colour: [255, 140, 0] },
-  { label: "NaN", colour: [255, 0, 255] },
-  { label: "breaks the rule", colour: [255, 30, 30] },
-];
+/** A cell's byte is its level on the scale, or one of the codes above that. */
+const [HIGHEST_LEVEL, BELOW, ABOVE, INFINITY, NAN, BAD] = [250, 251, 252, 253, 254, 255];
+const LABELS = new Map([
+  [INFINITY, "infinity"],
+  [NAN, "NaN"],
+  [BAD, "breaks the rule"],
+]);
+const COLOURS = new Map([
+  [BELOW, [72, 72, 72]],
+  [ABOVE, [255, 255, 255]],
+  [INFINITY, [255, 140, 0]],
+  [NAN, [255, 0, 255]],
+  [BAD, [255, 30, 30]],
+]);
 const RAMP = [
   [24, 32, 84],
   [30, 96, 150],
@@ -19,7 +26,8 @@ const MOST_MARKERS = 3000;
 
 /** @param {number} level */
 function colourOf(level) {
-  if (level > HIGHEST_LEVEL) return KINDS[level - HIGHEST_LEVEL - 1].colour;
+  const special = COLOURS.get(level);
+  if (special) return special;
   const place = (level / HIGHEST_LEVEL) * (RAMP.length - 1);
   const below = Math.min(Math.floor(place), RAMP.length - 2);
   return RAMP[below].map((from, n) => from + (RAMP[below + 1][n] - from) * (place - below));
@@ -30,8 +38,10 @@ const PALETTE = Array.from({ length: 256 }, (_, level) => colourOf(level));
 /** A tile, ready to be painted at any zoom. */
 class Layer {
   /** @param {Tile} tile */
-  constructor({ window, planes, texts }) {
+  constructor(tile) {
+    const { window, planes, texts } = tile;
     const { rows, columns } = window;
+    this.tile = tile;
     this.window = window;
     this.texts = texts;
     this.width = Math.ceil((columns.stop - columns.start) / columns.step);
@@ -41,7 +51,7 @@ class Layer {
     this.marked = [];
     const image = new ImageData(this.width, this.height);
     for (let cell = 0; cell < this.width * this.height; cell++) {
-      if (this.levelOf(cell) > HIGHEST_LEVEL) this.marked.push(cell);
+      if (this.kindOf(cell)) this.marked.push(cell);
       image.data.set(this.colourAt(cell), cell * 4);
       image.data[cell * 4 + 3] = 255;
     }
@@ -76,7 +86,7 @@ class Layer {
 
   /** @param {number} cell */
   kindOf(cell) {
-    return KINDS.find((_, n) => this.levelOf(cell) === HIGHEST_LEVEL + 1 + n)?.label;
+    return LABELS.get(this.levelOf(cell));
   }
 
   /**

@@ -21,6 +21,15 @@ class Side {
   }
 
   /**
+   * Gives the side another length, and keeps the same element in its middle.
+   * @param {number} pixels
+   */
+  setLength(pixels) {
+    this.start += (this.pixels - pixels) / this.cell / 2;
+    this.pixels = pixels;
+  }
+
+  /**
    * The element at `pixel` stays where it is.
    * @param {number} cell
    * @param {number} pixel
@@ -31,16 +40,24 @@ class Side {
     this.moveTo(anchor - pixel / this.cell);
   }
 
-  /** @param {number} start */
+  /**
+   * A side that does not fit can move until its ends are in the middle, so any cell can be there.
+   * @param {number} start
+   */
   moveTo(start) {
-    this.start = Math.max(0, Math.min(start, this.size - this.pixels / this.cell));
+    const shown = this.pixels / this.cell;
+    const fits = this.size <= shown + 1e-6;
+    this.start = fits ? 0 : Math.max(-shown / 2, Math.min(start, this.size - shown / 2));
+  }
+
+  /** @param {number} index */
+  centre(index) {
+    this.moveTo(index + 0.5 - this.pixels / this.cell / 2);
   }
 
   /** @param {number} index */
   reveal(index) {
-    if (this.pixelOf(index) < 0 || this.pixelOf(index + 1) > this.pixels) {
-      this.moveTo(index + 0.5 - this.pixels / this.cell / 2);
-    }
+    if (this.pixelOf(index) < 0 || this.pixelOf(index + 1) > this.pixels) this.centre(index);
   }
 
   /** @param {number} index */
@@ -61,7 +78,7 @@ class Side {
     const least = Math.max(1, gap / this.cell);
     const power = 10 ** Math.floor(Math.log10(least));
     const step = power * ([1, 2, 5].find((factor) => factor * power >= least) ?? 10);
-    const first = Math.ceil(this.start / step - 1e-9) * step;
+    const first = Math.ceil(Math.max(0, this.start) / step - 1e-9) * step;
     const count = this.axis === null ? 0 : Math.ceil((this.inView.stop - first) / step);
     return Array.from({ length: count }, (_, n) => first + n * step);
   }
@@ -70,7 +87,7 @@ class Side {
   get inView() {
     // A cell of the picture is at least two pixels across.
     const step = Math.ceil(2 / this.cell);
-    const start = Math.floor(this.start / step) * step;
+    const start = Math.floor(Math.max(0, this.start) / step) * step;
     const stop = Math.min(this.size, this.indexAt(this.pixels) + 1);
     return { axis: this.axis, start, stop, step };
   }

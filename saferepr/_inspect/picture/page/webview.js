@@ -10,6 +10,8 @@ function connectToEditor(root) {
   const waiting = new Map();
   const notice = element("p", { role: "status" }, "Reading the tensor…");
   let requests = 0;
+  /** @type {HeatMap | undefined} */
+  let map;
   /** @type {FetchTile} */
   const fetchTile = (window) =>
     new Promise((resolve, reject) => {
@@ -27,8 +29,8 @@ function connectToEditor(root) {
     }
     notice.textContent = data.notice ?? "";
     if (!data.summary) return;
-    const { canvas } = showPicture(root, data.summary, fetchTile);
-    if (document.hasFocus()) canvas.focus();
+    map = showPicture(root, data.summary, fetchTile, map);
+    if (document.hasFocus()) map.canvas.focus();
   });
   editor.postMessage({});
 }
