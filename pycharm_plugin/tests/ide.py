@@ -31,6 +31,7 @@ class Balloon:
     title: str
     content: str
     links: str
+    type: str
 
     @property
     def text(self):

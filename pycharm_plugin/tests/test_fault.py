@@ -40,12 +40,31 @@ def test_a_fault_is_announced_and_one_click_stops_the_replay_on_the_culprit(ide,
     assert_stopped_on_the_culprit(replay, script)
     ide.settle()
     assert "device lost" in original.locals(frame)["loss"].value
-    assert all("replay: reproduced" in content for *_, content, _ in ide.host.seen("balloon"))
+    outcome = ide.balloon()
+    assert outcome.text.startswith("The replay reproduced the fault.")
+    assert (outcome.type, ide.host.seen("balloon")) == ("INFORMATION", [])
     assert (ide.host.seen("launched"), ide.host.log) == ([], "")
 
     session.end()
     assert ide.host.take("expired") == ["CUDA fault"]
     assert session.button() == "hidden"
+
+
+def test_a_saved_fix_is_good_news_and_the_replay_says_when_it_has_ended(ide, project):
+    script = case(project, "small_embedding.py")
+    session = ide.debug("pydevd", script).run()
+    ide.balloon()
+    script.write_text(script.read_text().replace("embed(captions)", "embed(captions % 1000)"))
+    session.click()
+    replay = session.accept_child()
+    outcome = ide.balloon()
+    assert (outcome.text.split("\n")[0], outcome.type) == (
+        "The edit fixes this input.",
+        "INFORMATION",
+    )
+    ide.settle()
+    replay.resume().wait_for_pause()
+    assert ide.balloon().text.startswith("The replay has ended without an error.")
 
 
 @both

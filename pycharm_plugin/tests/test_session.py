@@ -164,7 +164,8 @@ def test_a_question_for_the_original_is_not_put_to_the_replay(ide, project):
     session.select("forward")
     ide.answering.set()
     ide.settle()
-    assert (ide.host.seen("balloon"), session.button()) == ([], "enabled")
+    assert all(kind == "INFORMATION" for *_, kind in ide.host.seen("balloon"))
+    assert session.button() == "enabled"
 
 
 def test_a_users_text_stays_text_and_a_link_that_leads_nowhere_says_so(ide, project):
@@ -209,7 +210,8 @@ def test_a_replay_that_cannot_start_or_has_nowhere_to_stop_says_why(ide, project
     ide.settle()
     (project / "no such folder").mkdir()
     session.click()
-    text = ide.balloon().text
-    assert text.startswith("saferepr replay: unsupported") and "ended with status 3" in text
+    outcome = ide.balloon()
+    assert outcome.text.startswith("This cannot be replayed") and outcome.type == "WARNING"
+    assert "ended with status 3" in outcome.text
     ide.settle()
     assert ide.host.seen("launched") == []

@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 import inspect
 import json
-import linecache
 import os
 import socket
 import sys
@@ -18,13 +17,14 @@ from pathlib import Path
 
 import saferepr
 from saferepr._base.errors import SafereprError
-from saferepr._base.places import PACKAGE
+from saferepr._base.places import PACKAGE, lines_of
 from saferepr._base.state import session
 from saferepr._base.text import one_line
 from saferepr._hosts import api, debugger
 from saferepr._hosts.session import installation
 from saferepr._inspect.diagnosis.diagnosis import headline_of
 from saferepr._replay.run.child import ReplayProcess
+from saferepr._replay.run.result import delivered
 
 _BUSY_SECONDS = 0.5  # The variables view waits behind `status`.
 
@@ -96,7 +96,7 @@ def _status() -> Answer:
 
 def _source(file: str) -> Answer:
     """The file as the program runs it, from which a mark is followed through later edits."""
-    return {"text": "".join(linecache.getlines(file))}
+    return {"text": "".join(lines_of(file))}
 
 
 def _values() -> Answer:
@@ -133,6 +133,11 @@ def _progress(replay: int) -> Answer:
     return session.part(_Conversation).replays[replay].progress()
 
 
+def _outcome() -> Answer:
+    """What a replay's own process has to tell at its stops. Any other process has nothing."""
+    return delivered() or {}
+
+
 def _cancel(replay: int) -> Answer:
     session.part(_Conversation).replays[replay].cancel("the replay was cancelled")
     return {}
@@ -160,6 +165,7 @@ _REQUESTS: dict[str, Callable[..., Answer]] = {
     "status": _status,
     "replay": _replay,
     "progress": _progress,
+    "outcome": _outcome,
     "cancel": _cancel,
     "save": _save,
     "source": _source,

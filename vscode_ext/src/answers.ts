@@ -31,6 +31,10 @@ export interface Result {
   outcome: string;
   error: { type: string; message: string } | null;
   notes: string[];
+  summary: string;
+  is_good: boolean;
+  /** How a replay under the debugger has ended, once it has. */
+  ending: string | null;
   /** Whether the replay has a place to stop at. */
   stops: boolean;
   /** Whether it also has a debugger, and so will stop. */
@@ -49,6 +53,7 @@ export interface Answers {
   status: Status;
   replay: { replay: number; folder: string };
   progress: Result;
+  outcome: Partial<Result>;
   cancel: object;
   save: Saved;
   source: { text: string };
@@ -60,6 +65,6 @@ export interface Answers {
 /** What `saferepr show --json` prints. */
 export interface Shown extends Finding {
   /** Where the culprit's line is after edits and moves of the project. */
-  culprit_now?: Location | null;
+  culprit_now: Location | null;
   frames: { location: Location; when: string; variables: Record<string, string> }[];
 }

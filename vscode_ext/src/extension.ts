@@ -15,6 +15,7 @@ import { type MenuTarget, selectionOf } from "./selection";
 import { modeSetting } from "./setting";
 import { lookForFault, offerCommands } from "./stops";
 import { removeAll } from "./temporary";
+import { lookForEnding } from "./waiting";
 
 const DEBUGGERS = ["debugpy", "python"]; // the second is the name in older launch.json files
 
@@ -52,6 +53,7 @@ export function activate({ subscriptions }: vscode.ExtensionContext): void {
     debug.onDidChangeActiveDebugSession(keepReplayInFront),
     Debuggee.onStop(lookForFault),
     Debuggee.onStop((debuggee) => debuggee.isReplay && bringToFront(debuggee)),
+    Debuggee.onStop((debuggee) => debuggee.isReplay && lookForEnding(debuggee)),
     Debuggee.onEnd(({ session }) => setMarks(session.id, [])),
     window.onDidChangeVisibleTextEditors(showMarks),
     workspace.onDidChangeTextDocument(followEdit),

@@ -62,7 +62,8 @@ async function shownIn(file: vscode.Uri): Promise<Shown> {
   const python = await interpreterFor(file);
   try {
     const { stdout } = await promisify(execFile)(python, [PROGRAM, "show", "--json", file.fsPath], {
-      cwd: BUNDLE, // Windows would look for the interpreter in the working folder first
+      // A project that has moved is found from its folder. But Windows looks there for Python too.
+      cwd: (vscode.workspace.isTrusted && folderOf(file)?.uri.fsPath) || BUNDLE,
       env: { ...process.env, PYTHONIOENCODING: "utf-8" },
       maxBuffer: 256 << 20,
       timeout: 60_000,

@@ -11,6 +11,7 @@ import { log } from "./messages";
 import { inSecondSession } from "./second_session";
 import type { Selection } from "./selection";
 import { type Waiting, withProgress } from "./waiting";
+import { missingResult } from "./wording";
 
 const SAVING = "copying the frame's inputs";
 
@@ -73,8 +74,8 @@ async function resultOf(
     if (parent.stoppedThread !== undefined) throw error;
     // A running program cannot be asked, but the replay prints its outcome too.
     if (!child?.stops && !child?.hasEnded) return undefined;
-    const text = "saferepr: the program has moved on; the replay's outcome is in its output";
-    return { outcome: "unknown", error: null, notes: [], stops: true, attached: true, text };
+    const summary = "The program has moved on; the replay's outcome is in its output.";
+    return { ...missingResult("unknown", summary, []), is_good: true, stops: true, attached: true };
   }
 }
 

@@ -5,7 +5,7 @@ import * as vscode from "vscode";
 
 import type { Result } from "./answers";
 import type { Debuggee } from "./debuggee";
-import { notify, showText } from "./messages";
+import { log, notify, showText } from "./messages";
 import { summaryOf } from "./wording";
 
 const POLL_MS = 250;
@@ -36,14 +36,25 @@ export class Waiting {
       await this.until(() => replay.stops > 0 || replay.hasEnded || undefined);
       if (this.isCancelled()) return;
     }
-    const withdraw = notify(
-      result.outcome === "reproduced" ? "information" : "warning",
-      summaryOf(result),
-      {
-        Details: () => showText(result.text),
-      },
-    );
+    const withdraw = notify(result.is_good ? "information" : "warning", summaryOf(result), {
+      Details: () => showText(result.text),
+    });
     if (result.attached) replay?.whenEnded(withdraw);
+  }
+}
+
+const toldEndings = new WeakSet<Debuggee>();
+
+/** A replay stays paused at its end, which would otherwise look like any other stop. */
+export async function lookForEnding(replay: Debuggee): Promise<void> {
+  try {
+    const { ending } = await replay.ask(await replay.frame(), "outcome");
+    if (!ending || toldEndings.has(replay) || replay.hasEnded) return;
+    toldEndings.add(replay);
+    const text = `saferepr: ${ending} Continue leaves it.`;
+    replay.whenEnded(notify("information", text));
+  } catch (error) {
+    if (replay.stoppedThread !== undefined) log("no word from the replay", error);
   }
 }
 

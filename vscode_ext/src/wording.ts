@@ -19,10 +19,17 @@ export function marksOf({ diagnosis, headline }: Finding): Mark[] {
   return ends.flatMap(({ at, text }) => (at ? [{ at, text, blames: false }] : []));
 }
 
-export function summaryOf({ error, notes, text }: Result): string {
-  const [headline = ""] = text.split("\n");
-  const reasons = [...(error ? [`${error.type}: ${error.message}`] : []), ...notes];
-  return reasons.length > 0 ? `${headline} \u2014 ${reasons.join("; ")}` : headline;
+export function summaryOf({ summary, error, notes }: Result): string {
+  const news = notes.filter((note) => !summary.toLowerCase().includes(note.toLowerCase()));
+  const reasons = [...(error ? [`${error.type}: ${error.message}`] : []), ...news];
+  return `saferepr: ${summary}${reasons.length > 0 ? ` (${reasons.join("; ")})` : ""}`;
+}
+
+/** A result for a replay that has given none of its own. */
+export function missingResult(outcome: string, summary: string, notes: string[]): Result {
+  const text = [`saferepr: ${summary}`, ...notes].join("\n");
+  const stopping = { ending: null, stops: false, attached: false };
+  return { outcome, summary, notes, text, error: null, is_good: false, ...stopping };
 }
 
 /** A notification turns `[text](command:...)` into a link. An invisible joiner prevents that. */

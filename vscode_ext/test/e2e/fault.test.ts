@@ -41,7 +41,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
     /At the culprit:\s*captions = Tensor\[11, 1\]/,
   );
   await editor.screenshot("hover");
-  await editor.hover("imgs = imgs.to(device)", "imgs", /^(?!.*At the culprit).*Tensor\[/s);
+  await editor.hover("self.encode(imgs)", "imgs", /^(?!.*At the culprit).*Tensor\[/s);
 
   await editor.goToLine(1);
   await editor.page.keyboard.insertText("\n# One more line.\n# And another.");
@@ -57,7 +57,7 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.notification(/Replaying on the CPU/).waitFor();
   await editor.stoppedIn("forward", "train.py", CULPRIT);
   await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = \[\[\d+\], /);
-  await editor.notification(/saferepr replay: reproduced.*IndexError/).waitFor();
+  await editor.informs(/The replay reproduced the fault.*IndexError/);
   assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
   assert.deepEqual(await editor.filesInCallStack(), ["train.py"]);
   await editor.screenshot("replay");
@@ -135,7 +135,7 @@ scenario(
     await editor.outputShows(/after train\.py:\d+/);
 
     await editor.toolbar("Replay on CPU").click();
-    await editor.notification(/saferepr replay: passed.*cannot show/).waitFor();
+    await editor.notification(/The replay ran without an error.*cannot show/).waitFor();
     await editor.variable("features", /^Tensor\[2, 8, 8\] float32 cpu = /);
     await editor.screenshot("unknown");
   },

@@ -57,7 +57,7 @@ scenario(
     await editor.command("saferepr: Replay on CPU");
     await editor.stoppedIn("forward", "train.py", CULPRIT);
     await editor.variable("captions", /^Tensor\[11, 1\] int64 cpu = /);
-    await editor.notification(/saferepr replay: reproduced/).waitFor();
+    await editor.informs(/The replay reproduced the fault/);
     assert.deepEqual(await editor.sessions(), ["Train", "Replay on CPU"]);
 
     await editor.toolbar("Step Over").click();
@@ -70,12 +70,15 @@ scenario(
     await editor.toolbar("Restart").click();
     await eventually(() => assert.equal(stops(), 4));
     await editor.stoppedIn("forward", "train.py", CULPRIT);
+    await editor.informs(/The replay reproduced the fault/);
     await editor.evaluate("captions[7] = 3; print(captions.is_cpu)", "");
     await editor.toolbar("Step Over").click();
     await editor.variable("words", /^Tensor\[11, 1, 8\] float32 cpu/);
     await editor.screenshot("replay-mended");
 
     assert.notDeepEqual(server.leftovers(), []);
+    await editor.toolbar("Continue").click();
+    await editor.informs(/The replay has ended without an error/);
     await editor.toolbar("Continue").click();
     await editor.stoppedIn("train", "train.py", SURFACED);
     await eventually(() => assert.deepEqual(server.leftovers(), []));
@@ -87,6 +90,59 @@ scenario(
   },
 );
 
+scenario(
+  "a saved fix is judged, and its replay steps on through the optimizer",
+  async ({ open, server }) => {
+    const editor = await open({ files: { "train.py": TRAIN } });
+    const stops = () => server.messages().filter(({ event }) => event === "stopped").length;
+    const step = async (button: string) => {
+      const before = stops();
+      await editor.toolbar(button).click();
+      await eventually(() => assert.ok(stops() > before));
+    };
+    const appendToCulprit = async (text: string) => {
+      await editor.goToLine(CULPRIT);
+      await editor.page.keyboard.press("ArrowLeft");
+      await editor.page.keyboard.insertText(text);
+      await editor.command("File: Save All Files");
+      await editor.page.locator(".tab.dirty").waitFor({ state: "hidden" });
+    };
+    await editor.startDebugging();
+    await editor.notification(/index 1420/).waitFor();
+
+    await appendToCulprit(" + 0");
+    await editor.toolbar("Replay on CPU").click();
+    await editor
+      .notification(/still has the fault/)
+      .locator(".codicon-warning")
+      .waitFor();
+    await editor.variable("captions", /int64 cpu/);
+    await editor.screenshot("edit-fails");
+
+    await appendToCulprit(" - captions // 1000 * 1000");
+    await editor.toolbar("Restart").click();
+    await editor.informs(/The edit fixes this input/);
+    await editor.stoppedIn("forward", "train.py", CULPRIT);
+    await editor.screenshot("edit-fixes");
+
+    await step("Step Out");
+    const last = lineOf(TRAIN, "optimizer.step()");
+    for (let line = last - 2; line <= last; line++) {
+      await step("Step Over");
+      await editor.stoppedIn("train", "train.py", line);
+    }
+    await editor.evaluate("model.embed.weight.grad.is_cpu", "True");
+    await step("Step Over");
+    await editor.informs(/The replay has ended without an error/);
+    await step("Step Over");
+    await editor.evaluate("loss.is_cpu", "True");
+    await editor.screenshot("replay-at-its-end");
+
+    await editor.toolbar("Continue").click();
+    await editor.variable("loss", /device lost/);
+  },
+);
+
 scenario("the call stack's menu replays the frame that was clicked", async ({ open }) => {
   const editor = await open({ files: { "train.py": HEALTHY } });
   await editor.startDebugging();
@@ -95,7 +151,7 @@ scenario("the call stack's menu replays the frame that was clicked", async ({ op
   assert.deepEqual(await editor.notifications(), []);
 
   await editor.chooseFromMenu(editor.frame("outer"), "Replay on CPU");
-  await editor.notification(/saferepr replay: passed, from the frame.* — \w+/).waitFor();
+  await editor.informs(/The replay ran without an error/);
   await editor.cursorOn("train.py", lineOf(HEALTHY, "return inner(doubled)"));
   await editor.variable("doubled", /^Tensor\[3\] float32 cpu = \[0.0, 2.0, 4.0\]$/);
   await editor.screenshot("passed");
@@ -124,7 +180,7 @@ scenario(
     await editor.toolbar("Continue").click();
     await editor.variable("y", /cuda:0/);
     await editor.toolbar("Replay on CPU").click();
-    await editor.notification(/saferepr replay: unsupported.*ended with status 3/).waitFor();
+    await editor.notification(/The replay did not finish.*ended with status 3/).waitFor();
     await editor.evaluate("y.is_cuda", "True");
   },
 );

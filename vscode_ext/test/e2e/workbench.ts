@@ -168,6 +168,11 @@ export class Workbench {
     return this.texts(".notification-list-item-message");
   }
 
+  /** Waits for a notification that is no warning or error. */
+  async informs(text: RegExp): Promise<void> {
+    await this.notification(text).locator(".notification-list-item-icon.codicon-info").waitFor();
+  }
+
   async press(notification: RegExp, button: string): Promise<void> {
     await this.notification(notification).getByRole("button", { name: button }).click();
   }

@@ -9,6 +9,7 @@ test("nothing that a fault file says becomes markup", () => {
   const location = { file: MARKUP, line: MARKUP as unknown as number, function: MARKUP };
   const shown = {
     diagnosis: { kind: MARKUP, user: location, after: null, before: null },
+    culprit_now: location,
     headline: MARKUP,
     report: `saferepr: ${MARKUP}\n\n${MARKUP}`,
     frames: [{ location, when: MARKUP, variables: { [MARKUP]: MARKUP } }],
@@ -23,7 +24,7 @@ test("nothing that a fault file says becomes markup", () => {
 
 test("a file without a fault can be replayed, and has no culprit to go to", () => {
   const html = reportPage(
-    { diagnosis: null, headline: null, report: null, frames: [] },
+    { diagnosis: null, culprit_now: null, headline: null, report: null, frames: [] },
     "a",
     String,
   );

@@ -23,6 +23,6 @@ public interface Workbench {
 
     void debug(RunConfiguration configuration);
 
-    record Balloon(String group, String title, String content, List<AnAction> links) {
+    record Balloon(String group, String title, String content, String type, List<AnAction> links) {
     }
 }

@@ -81,10 +81,11 @@ function showPicture(root, summary, fetchTile, earlier) {
     button("\u2212", "Zoom out", () => map.zoomTo(map.zoom / ZOOM_STEP)),
     button("Fit", "Fit the whole plane", () => map.zoomTo(1)),
     marked.length > 0 ? button("Next", "Next marked element (n)", showNextMarked) : "",
-    button("?", help, () => (readout.textContent = help)),
   );
   root.classList.add("saferepr-picture");
-  root.replaceChildren(headerOf(summary), controls, refusal, readout, canvas, legend);
+  const header = headerOf(summary);
+  header.append(button("?", help, () => (readout.textContent = help)));
+  root.replaceChildren(header, controls, refusal, readout, canvas, legend);
   listenTo(map, select, showNextMarked);
   if (earlier?.cursor.length === shape.length) {
     scalings.value = map.scaling = earlier.scaling;

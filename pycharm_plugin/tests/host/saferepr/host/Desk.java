@@ -46,7 +46,8 @@ final class Desk implements Workbench {
     public synchronized void show(Balloon balloon) {
         balloons.add(balloon);
         Wire.send("balloon", balloons.size() - 1, balloon.group(), balloon.title(), balloon.content(),
-            balloon.links().stream().map(link -> link.standInText).collect(Collectors.joining("|")));
+            balloon.links().stream().map(link -> link.standInText).collect(Collectors.joining("|")),
+            balloon.type());
     }
 
     @Override

@@ -10,7 +10,7 @@ public class Notification {
     private final Workbench.Balloon balloon;
 
     public Notification(String group, String title, String content, NotificationType type) {
-        balloon = new Workbench.Balloon(group, title, content, new ArrayList<>());
+        balloon = new Workbench.Balloon(group, title, content, type.name(), new ArrayList<>());
     }
 
     public Notification addAction(AnAction action) {

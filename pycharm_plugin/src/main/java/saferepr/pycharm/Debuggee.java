@@ -41,6 +41,14 @@ final class Debuggee {
         return isNew() || "known".equals(state);
     }
 
+    boolean isReplay() {
+        return "replay".equals(state);
+    }
+
+    long process() {
+        return process;
+    }
+
     boolean isNew() {
         return "new".equals(state);
     }
@@ -50,6 +58,15 @@ final class Debuggee {
         if (!hasSaferepr()) {
             throw new Failure(obstacle());
         }
+        return send(request, numbers);
+    }
+
+    /** The one request that a replay's own process takes. */
+    Answer outcome() throws Failure, PauseEnded {
+        return send("outcome");
+    }
+
+    private Answer send(String request, long... numbers) throws Failure, PauseEnded {
         // Python keeps the pages of its last answer only.
         synchronized (pause) {
             MatchResult first = reply(pause, frame, Expressions.ask(process, request, numbers));
@@ -69,7 +86,8 @@ final class Debuggee {
     String obstacle() {
         return switch (state) {
             case "old" -> "saferepr needs Python 3.10 or later.";
-            case "off" -> "saferepr is off in this process: it is a replay, or SAFEREPR is set to off.";
+            case "off" -> "saferepr is off in this process: SAFEREPR is set to off.";
+            case "replay" -> "This process is already a replay.";
             case "remote" -> "This interpreter cannot see the plugin's copy of saferepr. "
                 + "Install saferepr in it.";
             case "behind" -> "saferepr in this interpreter is older than the plugin. "

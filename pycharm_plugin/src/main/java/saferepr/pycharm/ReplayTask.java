@@ -54,7 +54,9 @@ final class ReplayTask extends Task.Backgroundable {
                 if (progress.flag("stops") && !progress.flag("attached")) {
                     return true;
                 }
-                watch.notices().inform(TITLE, progress.text("text"));
+                if (!progress.flag("attached")) {
+                    watch.replays().showOutcome(progress);
+                }
                 return false;
             }
             LockSupport.parkNanos(POLL_NANOS);

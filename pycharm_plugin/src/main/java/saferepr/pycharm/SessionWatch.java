@@ -20,6 +20,7 @@ final class SessionWatch implements XDebugSessionListener {
     private final XDebugSession session;
     private final Notices notices;
     private final FaultNotices faults;
+    private final ReplayNotices replays;
     private final AtomicReference<Pause> pause = new AtomicReference<>();
     private final AtomicReference<Pause> examined = new AtomicReference<>();
     private final AtomicBoolean replaying = new AtomicBoolean();
@@ -30,6 +31,7 @@ final class SessionWatch implements XDebugSessionListener {
         this.session = session;
         notices = new Notices(session.getProject());
         faults = new FaultNotices(session.getProject(), notices, () -> replay(false));
+        replays = new ReplayNotices(notices);
     }
 
     static void attachTo(XDebugSession session) {
@@ -71,6 +73,10 @@ final class SessionWatch implements XDebugSessionListener {
 
     Notices notices() {
         return notices;
+    }
+
+    ReplayNotices replays() {
+        return replays;
     }
 
     @Override
@@ -116,6 +122,9 @@ final class SessionWatch implements XDebugSessionListener {
         try {
             Debuggee debuggee = Debuggee.reach(now, frame);
             usesTorch |= debuggee.usesTorch();
+            if (debuggee.isReplay()) {
+                replays.showAtStop(debuggee.process(), debuggee.outcome());
+            }
             if (debuggee.isMisfit() && toldOfMisfit.compareAndSet(false, true)) {
                 notices.warn("saferepr", debuggee.obstacle());
             }

@@ -15,6 +15,8 @@ def arrive(bundle):
 def _state(bundle):
     if sys.version_info < OLDEST:
         return "old"
+    if "saferepr._hosts.cli.replay_process" in sys.modules:
+        return "replay"
     if os.environ.get("SAFEREPR", "").strip().lower() == "off":
         return "off"
     if "saferepr._hosts.editor" in sys.modules:
