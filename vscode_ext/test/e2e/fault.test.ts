@@ -50,7 +50,8 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.goToLine(CULPRIT);
   await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
   await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 23,/));
-  await editor.command("File: Revert File");
+  await editor.goToLine(1);
+  await editor.page.keyboard.press("Control+z");
   await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 21,/));
 
   await editor.toolbar("Replay on CPU").click();

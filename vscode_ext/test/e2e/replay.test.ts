@@ -83,7 +83,8 @@ scenario(
     await editor.stoppedIn("train", "train.py", SURFACED);
     await eventually(() => assert.deepEqual(server.leftovers(), []));
     await eventually(async () => assert.equal((await editor.notifications()).length, 1));
-    assert.doesNotMatch(JSON.stringify(server.messages()), /disconnected unexpectedly/);
+    const unanswered = server.messages().filter((sent) => JSON.stringify(sent).includes("disconnected unexpectedly"));
+    assert.deepEqual(unanswered, []);
     await editor.screenshot("replay-ended");
     await editor.stopDebugging();
     await eventually(async () => assert.deepEqual(await editor.notifications(), []));
@@ -122,11 +123,10 @@ scenario(
     await appendToCulprit(" - captions // 1000 * 1000");
     await editor.toolbar("Restart").click();
     await editor.informs(/The edit fixes this input/);
-    await editor.stoppedIn("forward", "train.py", CULPRIT);
+    const last = lineOf(TRAIN, "optimizer.step()");
+    await editor.stoppedIn("train", "train.py", last - 3);
     await editor.screenshot("edit-fixes");
 
-    await step("Step Out");
-    const last = lineOf(TRAIN, "optimizer.step()");
     for (let line = last - 2; line <= last; line++) {
       await step("Step Over");
       await editor.stoppedIn("train", "train.py", line);
