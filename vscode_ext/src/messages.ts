@@ -19,6 +19,11 @@ const TOAST_MS = 400;
 
 let withdrawals = Promise.resolve();
 
+/** A notification that appears during a withdrawal would be closed in the other's place. */
+export function afterWithdrawals(): Promise<void> {
+  return withdrawals;
+}
+
 /** Returns what takes the notification away again. */
 export function notify(
   level: keyof typeof SHOW,
@@ -27,13 +32,16 @@ export function notify(
 ): () => Promise<void> {
   const show = () => SHOW[level](withoutLinks(text), ...Object.keys(buttons));
   let isOpen = true;
-  void show().then(
+  void withdrawals.then(show).then(
     explained((choice) => {
       isOpen = false;
       return choice && buttons[choice]?.();
     }),
   );
-  return () => (withdrawals = withdrawals.then(() => (isOpen ? withdraw(show) : undefined)));
+  return () =>
+    (withdrawals = withdrawals
+      .then(() => (isOpen ? withdraw(show) : undefined))
+      .catch((error: unknown) => log("a notification was left", error)));
 }
 
 /** No API closes a notification. But the same one shown again replaces it, and is then the first. */

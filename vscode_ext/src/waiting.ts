@@ -5,7 +5,7 @@ import * as vscode from "vscode";
 
 import type { Result } from "./answers";
 import type { Debuggee } from "./debuggee";
-import { log, notify, showText } from "./messages";
+import { afterWithdrawals, log, notify, showText } from "./messages";
 import { summaryOf } from "./wording";
 
 const POLL_MS = 250;
@@ -60,6 +60,7 @@ export async function lookForEnding(replay: Debuggee): Promise<void> {
 
 export async function withProgress(work: (waiting: Waiting) => Promise<void>): Promise<void> {
   const location = vscode.ProgressLocation.Notification;
+  await afterWithdrawals();
   await vscode.window.withProgress(
     { location, title: "Replaying on the CPU", cancellable: true },
     async (progress, token) => {

@@ -44,14 +44,14 @@ scenario("a fault is shown, and one click stops in its replay", async ({ open, s
   await editor.hover("self.encode(imgs)", "imgs", /^(?!.*At the culprit).*Tensor\[/s);
 
   await editor.goToLine(1);
-  await editor.page.keyboard.insertText("\n# One more line.\n# And another.");
+  await editor.page.keyboard.press("Enter");
   await editor.command("File: New Untitled Text File");
   await editor.command("View: Close Editor");
   await editor.goToLine(CULPRIT);
   await eventually(async () => assert.deepEqual(await editor.marks(), [mark]));
-  await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 23,/));
-  await editor.goToLine(1);
-  await editor.page.keyboard.press("Control+z");
+  await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 22,/));
+  await editor.goToLine(2);
+  await editor.page.keyboard.press("Backspace");
   await eventually(async () => assert.match((await editor.problems()).join(), /\[Ln 21,/));
 
   await editor.toolbar("Replay on CPU").click();

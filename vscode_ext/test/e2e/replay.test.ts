@@ -83,8 +83,9 @@ scenario(
     await editor.stoppedIn("train", "train.py", SURFACED);
     await eventually(() => assert.deepEqual(server.leftovers(), []));
     await eventually(async () => assert.equal((await editor.notifications()).length, 1));
-    const unanswered = server.messages().filter((sent) => JSON.stringify(sent).includes("disconnected unexpectedly"));
-    assert.deepEqual(unanswered, []);
+    // VS Code shows a failure of these. A question that was still open at the exit fails unseen.
+    const resumptions = server.messages().filter(({ command }) => command === "continue");
+    assert.doesNotMatch(JSON.stringify(resumptions), /disconnected unexpectedly/);
     await editor.screenshot("replay-ended");
     await editor.stopDebugging();
     await eventually(async () => assert.deepEqual(await editor.notifications(), []));
@@ -123,6 +124,7 @@ scenario(
     await appendToCulprit(" - captions // 1000 * 1000");
     await editor.toolbar("Restart").click();
     await editor.informs(/The edit fixes this input/);
+    assert.equal(await editor.notification(/still has the fault/).count(), 0);
     const last = lineOf(TRAIN, "optimizer.step()");
     await editor.stoppedIn("train", "train.py", last - 3);
     await editor.screenshot("edit-fixes");
@@ -135,7 +137,8 @@ scenario(
     await step("Step Over");
     await editor.informs(/The replay has ended without an error/);
     await step("Step Over");
-    await editor.evaluate("loss.is_cpu", "True");
+    await editor.evaluate("loss.device.type", "'cpu'");
+    await editor.variable("loss", /^Tensor\[\] float32 cpu/);
     await editor.screenshot("replay-at-its-end");
 
     await editor.toolbar("Continue").click();
