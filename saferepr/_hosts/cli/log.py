@@ -58,7 +58,7 @@ def _windows(log: BinaryIO) -> Iterator[tuple[str, int]]:
     reader.detach()
 
 
-class _Findings:
+class _Sightings:
     def __init__(self) -> None:
         self.assertions: Counter[tuple[str, str]] = Counter()
         self.contexts: dict[tuple[str, str], str] = {}
@@ -132,20 +132,20 @@ def _mismatch_rows(message: str) -> list[Row]:
 
 
 def explanation_of(log: BinaryIO) -> str:
-    findings = _Findings()
+    sightings = _Sightings()
     for text, new_from in _windows(log):
-        findings.scan(text, new_from)
+        sightings.scan(text, new_from)
     rows: list[Row] = []
-    disguises = listed(list(findings.disguises), 4)
-    if (invalid := findings.invalid_access) and not findings.assertions:
+    disguises = listed(list(sightings.disguises), 4)
+    if (invalid := sightings.invalid_access) and not sightings.assertions:
         headline = "this log shows a fault: compute-sanitizer found an illegal memory access"
         rows += [Row("access", one_line(invalid["access"])), Row("in", one_line(invalid["place"]))]
-    elif findings.assertions or findings.faults:
+    elif sightings.assertions or sightings.faults:
         what = (
-            "device-side assert triggered" if findings.assertions else next(iter(findings.faults))
+            "device-side assert triggered" if sightings.assertions else next(iter(sightings.faults))
         )
         headline = f"this log shows a fault: {what}"
-        if not findings.assertions:
+        if not sightings.assertions:
             rows.append(Row("note", "it has no assertion line, so the operator is unknown"))
         if disguises:
             rows.append(Row("note", f"probably only effects of the fault: {disguises}"))
@@ -155,13 +155,13 @@ def explanation_of(log: BinaryIO) -> str:
         rows.append(
             Row("note", "a dead context can look like this, but so can low memory or a bad install")
         )
-    elif findings.mismatch:
+    elif sightings.mismatch:
         headline = (
             "this log shows a device mismatch: tensors on different devices met in one operator"
         )
-        rows += _mismatch_rows(findings.mismatch)
+        rows += _mismatch_rows(sightings.mismatch)
     else:
         return "saferepr: none found: this log shows no CUDA fault"
-    rows.append(Row("next", next_step(findings.platforms)))
-    blocks = [[f"saferepr: {headline}"], *findings.blocks(), row_lines(rows)]
+    rows.append(Row("next", next_step(sightings.platforms)))
+    blocks = [[f"saferepr: {headline}"], *sightings.blocks(), row_lines(rows)]
     return printable("\n\n".join("\n".join(block) for block in blocks))

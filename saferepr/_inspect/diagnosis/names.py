@@ -132,6 +132,14 @@ def paths_to(roots: Iterable[tuple[str, object]], *kinds: type) -> Iterator[tupl
     return _of_kind(Walk(_held_by), roots, kinds)
 
 
+def tensors_named(named: Mapping[str, object], running: object) -> Iterator[tuple[str, Any]]:
+    """Each tensor or View under the names. A tied weight comes first by the `running` module."""
+    modules = paths_to(named.items(), torch.nn.Module) if running is not None else ()
+    nearest = [(name, module) for name, module in modules if module is running]
+    for roots in (nearest, named.items()):
+        yield from paths_to(roots, torch.Tensor, View)
+
+
 def _of_kind(
     walk: Walk, roots: Iterable[tuple[str, object]], kinds: tuple[type, ...]
 ) -> Iterator[tuple[str, Any]]:

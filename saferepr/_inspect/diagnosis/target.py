@@ -15,7 +15,7 @@ from saferepr._base.text import one_line
 
 _DEVICE_ERROR = re.compile(r"CUDA|CUBLAS|cuDNN|HIP error|NCCL|device-side assert|Triton Error")
 _MISMATCH = re.compile(
-    r"Expected all tensors to be on the same device|on the same device as the indexed tensor"
+    r"[Ee]xpected .* to be on the same device|on the same device as the indexed tensor"
     r"|Input type \(.*(cuda|CUDA).*\) and \w+ type|Input type \(.*\) and \w+ type \(.*(cuda|CUDA)"
     r"|tensors are not at the same device|is on CPU, but expected it to be on GPU"
 )

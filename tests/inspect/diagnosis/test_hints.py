@@ -70,9 +70,12 @@ HINTS = [
     (lambda: F.embedding(cuda([1, 99]), scores(2, 10)), None),
     (lambda: F.embedding(cuda([1, 10, 10]), scores(2, 10)), "as when a token is added"),
     (lambda: loss([*GOOD, 3, 3]), "if it is a real class, there are 4 classes"),
-    (lambda: loss([*GOOD, 3, 3, -100]), "token, set it to -100, which other labels here already"),
+    (lambda: loss([*GOOD, 3, 3, -100]), "token, set it to -100, which this loss ignores"),
     (lambda: loss([0, 255]), "pass ignore_index=255 (it is -100)"),
-    (lambda: loss([0, 255, -100]), "here, set it to -100, which other labels here already use"),
+    (lambda: loss([0, 255, -100]), "here, set it to -100, which this loss ignores"),
+    (lambda: loss([0, 255, 255], classes=2), "if 255 is the second class, set it to 1"),
+    (lambda: loss([0, 1, 255], classes=2), "pass ignore_index=255"),
+    (lambda: loss([0, 1, 1], classes=1), "one score cannot tell two classes apart"),
     (lambda: loss([0, 1, -100], ignore_index=0), "-100 usually marks padding"),
     (lambda: F.one_hot(cuda([0, 255, 255]), 21), "255 usually marks padding"),
     (lambda: F.embedding(cuda([0, -1]), scores(2)), "-1 usually marks padding"),
@@ -82,7 +85,8 @@ HINTS = [
     (lambda: scores(4).gather(1, cuda([[-1, -2]])), None),
     (lambda: F.embedding(cuda([-3]), scores(2)), None),
     (lambda: named("position_embeddings", list(range(12))), "look like positions, up to 11"),
-    (lambda: named("wpe", [[8]]), "truncate it"),
+    (lambda: named("wpe", [[8]]), "there is room for is 7: shorten the input"),
+    (lambda: generate(4, [2, 3, 4]), "shorten the input, or generate fewer tokens"),
     (lambda: named("post_embedding", list(range(12))), "the table needs at least 12 rows"),
     (lambda: named("pos_embedding", [3, 8, 1]), None),
     (lambda: generate(1, [2, 3, 4, 5]), "generate() passes only the newest token"),
@@ -96,7 +100,7 @@ HINTS = [
     (lambda: scores(4)[cuda([1, 77])], None),
     (lambda: named("wte", [n * 65537 for n in range(1, 8)]), "written as uint16"),
     (lambda: named("wte", [n * 90001 for n in range(1, 8)]), "read with the wrong dtype"),
-    (lambda: cached(7), "longer than the cache, which has room for 4"),
+    (lambda: cached(7), "is 3: shorten the input, or make the cache larger"),
     (lambda: scores(10).gather(0, cuda([[8, 1, 5]])), "would fit dimension 1, which has size 10"),
     (lambda: scores(500).gather(0, cuda([[8, 1, 5]])), None),
     (lambda: picked([1, 3]), "3 classes have the labels 0 to 2"),
@@ -128,6 +132,20 @@ def test_a_weight_that_an_earlier_step_made_nan_is_named():
 
     hint = diagnosis_of(step)["hint"]
     assert hint.startswith("net[0].bias already holds NaN") and "set_detect_anomaly" in hint
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_buffer_that_already_holds_nan_is_named_if_it_is_in_use(is_training):
+    def step():
+        net = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Sigmoid()).cuda()
+        net.train(is_training)[0].running_var[1] = math.nan
+        x = scores(2) * (math.nan if is_training else 1)
+        F.binary_cross_entropy(net(x), scores(2))
+        torch.cuda.synchronize()
+
+    hint = diagnosis_of(step)["hint"]
+    named = "net[0].running_var already holds NaN. If a replay traces the bad value to it"
+    assert hint.startswith("the NaN was made before" if is_training else named)
 
 
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])

@@ -203,6 +203,17 @@ def test_a_batch_is_not_blamed_for_weights_that_were_nan_before_it():
     assert found["records"] is None and found["hint"].startswith("model.bias already holds NaN")
 
 
+def test_a_batch_is_not_blamed_for_a_nan_parameter_outside_any_module():
+    saferepr.install()
+    weight = torch.nn.Parameter(torch.full((10, 3), torch.nan, device="cuda"))
+    with pytest.raises(RuntimeError) as caught:
+        for x, _ in DataLoader(labelled(), 8):
+            x = x.cuda()
+            torch.multinomial((x @ weight).softmax(-1), 1).tolist()
+    diagnosis = saferepr.diagnose(caught.value)
+    assert diagnosis.to_dict()["records"] is None and "weight already holds NaN" in str(diagnosis)
+
+
 def with_an_earlier_batch(batches):
     for step, (x, y) in enumerate(batches):
         x, y = x.cuda(), y.cuda()

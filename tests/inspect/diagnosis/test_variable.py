@@ -158,3 +158,18 @@ def test_a_librarys_own_loss_is_not_offered_ignore_index(programs, monkeypatch):
 
     report = str(diagnosis_of(lambda y: shelf.loss(scores(48), (y // 10 * 255).view(-1))))
     assert "set it to -100, which this loss ignores" in report and "pass ignore_index" not in report
+
+
+def test_the_indexed_tensor_is_spelled_as_the_line_spells_it():
+    class Graph:
+        def __init__(self, x):
+            self._store = {"x": x}
+
+        def __getattr__(self, name):
+            return self._store[name]
+
+    saferepr.install("guard", save=False)
+    graph, nodes = Graph(torch.ones(3).cuda()), torch.tensor([5]).cuda()
+    with pytest.raises(saferepr.BadOperandError) as caught:
+        graph.x[nodes]
+    assert "indexed   graph.x, float32[3]" in str(caught.value.diagnosis)

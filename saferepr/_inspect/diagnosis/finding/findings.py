@@ -17,7 +17,7 @@ from saferepr._inspect.diagnosis.finding.suspects import Suspect, suspects_by_fr
 from saferepr._inspect.diagnosis.finding.weights import BadWeight, Weights, inspect_weights
 from saferepr._inspect.diagnosis.flow.lineage import Lineage
 from saferepr._inspect.diagnosis.flow.operands import Operands, lineage_of_operand, operands_at
-from saferepr._inspect.diagnosis.names import Frames, named_at, paths_to
+from saferepr._inspect.diagnosis.names import Frames, named_at, tensors_named
 from saferepr._inspect.diagnosis.records.naming import Name, name_of
 from saferepr._inspect.diagnosis.records.tracing import Records, Tracer
 from saferepr._inspect.diagnosis.wording.index_hints import NAN_AS_INTEGER
@@ -102,16 +102,13 @@ def _view_of(value: object) -> View | None:
 def _name_of(
     indexed: View, operands: Operands, frames: Frames, modules: list[ModuleCall]
 ) -> str | None:
-    """The user's name for the indexed tensor, or else its text in the innermost quoted line."""
-    if frames.scopes and indexed.address:
+    """The indexed tensor as the user's line spells or names it, or else as a library's does."""
+    text = ast.unparse(operands.indexed) if operands.indexed and operands.is_whole else None
+    is_users_text = text and frames.user == len(frames.scopes) - 1
+    if frames.scopes and indexed.address and not is_users_text:
         named = named_at(frames.scopes[frames.user].location, frames.variables(frames.user))
-        # A tied weight has several names, and the clearest goes through the running module.
-        running = [call.module for call in modules[-1:]]
-        paths = paths_to(named.items(), torch.nn.Module) if running else ()
-        nearest = [(name, module) for name, module in paths if module is running[0]]
-        for roots in (nearest, named.items()):
-            for name, tensor in paths_to(roots, torch.Tensor, View):
-                view = _view_of(tensor)
-                if view and replace(view, requires_grad=indexed.requires_grad) == indexed:
-                    return name
-    return ast.unparse(operands.indexed) if operands.indexed and operands.is_whole else None
+        for name, tensor in tensors_named(named, modules[-1].module if modules else None):
+            view = _view_of(tensor)
+            if view and replace(view, requires_grad=indexed.requires_grad) == indexed:
+                return name
+    return text

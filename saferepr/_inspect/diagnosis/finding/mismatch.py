@@ -11,7 +11,7 @@ from saferepr._base.text import listed, one_line
 from saferepr._base.views import plain_torch
 from saferepr._base.walking import is_a
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Facts, Row, quoted
-from saferepr._inspect.diagnosis.finding.sides import Side, sides_of
+from saferepr._inspect.diagnosis.finding.sides import Side, devices_of, sides_of
 from saferepr._inspect.diagnosis.target import Position, message_of, of_traceback
 
 
@@ -75,9 +75,7 @@ def _spans_devices(positions: list[Position]) -> bool:
     """Whether the outermost module that was running has weights on several devices."""
     selves = (at.variables.get("self") for at in positions)
     model = next((each for each in selves if is_a(each, torch.nn.Module)), None)
-    if not isinstance(model, torch.nn.Module):
-        return False
-    return len({weight.device for weight in torch.nn.Module.parameters(model)}) > 1
+    return model is not None and len(devices_of(model)) > 1
 
 
 def _advice(stray: list[Side], other: Side) -> str:
@@ -87,9 +85,9 @@ def _advice(stray: list[Side], other: Side) -> str:
             f"{blame}; create it on {other.device}, or use register_buffer, since moving a module "
             "leaves a plain attribute behind"
         )
-    if _has_weight(stray):
-        return f"{blame}; move its module to {other.device}"
-    return f"{blame}; create it on {other.device}, or move it there"
+    # A parameter that is moved by itself is no longer a leaf, and is not trained.
+    movable = "its module" if _has_weight(stray) else "it"
+    return f"{blame}; create it on {other.device}, or move {movable} there"
 
 
 def _neutral_advice(groups: list[list[Side]]) -> str:

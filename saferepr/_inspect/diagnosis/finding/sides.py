@@ -14,11 +14,13 @@ from saferepr._base.places import Owner
 from saferepr._base.source_code import expression_at, is_path, root_of
 from saferepr._base.text import one_line
 from saferepr._base.walking import attributes_of, is_a, items_of, pairs_of
-from saferepr._inspect.diagnosis.names import follow, named_at, paths_to
+from saferepr._inspect.diagnosis.names import follow, named_at, tensors_named
 from saferepr._inspect.diagnosis.target import Position
 
 _DEVICE = re.compile(r"\b(cpu|cuda:\d+)\b")
 _LONGEST_TEXT, _MOST_ITEMS = 60, 64
+# Torch's functions for sequences take these on the CPU, wherever their other operands are.
+_LENGTHS = ("batch_sizes", "input_lengths", "target_lengths")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,7 @@ class Side:
     text: str
     device: torch.device | None
     tensor: torch.Tensor | None = None  # An intermediate result has been freed.
-    is_left_behind: bool = False  # It is a module's plain attribute, which `.to()` does not move.
+    is_left_behind: bool = False  # It is a module's plain attribute, apart from all its weights.
     is_indexed: bool = False
 
 
@@ -56,12 +58,21 @@ def _operands_in(position: Position) -> list[Side]:
         node = node if isinstance(node, ast.AugAssign) else getattr(node, "value", node)
         if node is None or not all(map(_is_atom, _parts_of(node))):
             return []
-    variables, indexed = _variables_of(position), getattr(node, "value", None)
+    access = node.targets[-1] if isinstance(node, ast.Assign) else node
+    indexed, *indices = _parts_of(access) if isinstance(access, ast.Subscript) else [None]
+    variables = _variables_of(position)
     return [
-        replace(side, is_indexed=isinstance(node, ast.Subscript) and part is indexed)
+        replace(side, is_indexed=part is indexed)
         for part in _parts_of(node)
         for side in _sides_for(part, variables)
+        if not _may_meet_any_device(side, is_index=part in indices)
     ]
+
+
+def _may_meet_any_device(side: Side, is_index: bool) -> bool:
+    if side.tensor is None or not side.tensor.is_cpu:
+        return False
+    return is_index or not side.tensor.dim() or side.text in _LENGTHS
 
 
 def _is_atom(node: ast.AST) -> bool:
@@ -97,11 +108,14 @@ def _sides_for(node: ast.expr, variables: dict[str, object]) -> list[Side]:
     items = items_of(value, _MOST_ITEMS) if is_a(value, list, tuple) else None
     named = [(f"{text}[{n}]", item) for n, item in enumerate(items)] if items else [(text, value)]
     return [
-        Side(name, tensor.device, tensor, is_left_behind=is_plain)
+        Side(name, tensor.device, tensor, is_plain and tensor.device not in devices_of(holder))
         for name, tensor in named
-        # A scalar on the CPU may meet any device.
-        if is_a(tensor, torch.Tensor) and (tensor.dim() or not tensor.is_cpu)
+        if is_a(tensor, torch.Tensor)
     ]
+
+
+def devices_of(module: Any) -> set[torch.device]:
+    return {weight.device for weight in torch.nn.Module.parameters(module)}
 
 
 def _users_names(positions: list[Position], user: int) -> dict[int, str]:
@@ -112,7 +126,10 @@ def _users_names(positions: list[Position], user: int) -> dict[int, str]:
         for node, value in _arguments_given(call, inner):
             names[id(value)] = one_line(ast.unparse(node), _LONGEST_TEXT)
     named = named_at(at.location, _variables_of(at))
-    return {id(tensor): name for name, tensor in paths_to(named.items(), torch.Tensor)} | names
+    running = [each.variables.get("self") for each in positions[user + 1 :]]
+    modules = [each for each in running if is_a(each, torch.nn.Module)]
+    paths = tensors_named(named, modules[-1] if modules else None)
+    return {id(tensor): name for name, tensor in reversed([*paths])} | names
 
 
 def _arguments_given(call: ast.Call, inner: Position) -> list[tuple[ast.expr, object]]:

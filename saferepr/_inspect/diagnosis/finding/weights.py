@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from saferepr._base.extremes import Extremes
+from saferepr._base.views import View
 from saferepr._base.walking import Member, Reached, Walk, is_a, members
 from saferepr._inspect.diagnosis.names import Frames
 from saferepr._inspect.evidence import sources
@@ -62,20 +64,29 @@ def _flaw_of(values: torch.Tensor, reached: Reached) -> str | None:
 
 
 def _is_statistic(reached: Reached) -> bool:
-    return reached.key in ("running_mean", "running_var")
+    return reached.holder is not None and reached.key in ("running_mean", "running_var")
 
 
 def _named_state(frames: Frames, calls: list[ModuleCall]) -> Iterator[tuple[str, Reached]]:
     walk = Walk(_parts)
     for depth in frames.users()[:_MOST_FRAMES]:
-        for name, value in frames.variables(depth).items():
-            qualifier = frames.qualifier(name, depth) if is_a(value, torch.nn.Module) else None
+        present = frames.present(depth)
+        for name, noted in frames.variables(depth).items():
+            value = _as_parameter(noted, present.get(name))
+            is_state = is_a(value, torch.nn.Module, torch.nn.Parameter)
+            qualifier = frames.qualifier(name, depth) if is_state else None
             for reached in [] if qualifier is None else _state_under(walk, name, value):
                 yield f"{reached.path}{qualifier}", reached
     for call in calls:  # The user has no name for these.
         for reached in _state_under(walk, "", call.module):
             path = ".".join(each.key for each in reached.trail[1:])
             yield f"the {path} of {type(call.module).__name__}", reached
+
+
+def _as_parameter(noted: object, now: Any) -> object:
+    """A note does not tell a parameter from a result, but the variable may still hold it."""
+    is_same = type(noted) is View and is_a(now, torch.nn.Parameter) and View.of_noted(now) == noted
+    return now if is_same else noted
 
 
 def _state_under(walk: Walk, name: str, module: object) -> Iterator[Reached]:

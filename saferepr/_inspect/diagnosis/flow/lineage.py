@@ -52,7 +52,7 @@ class Lineage:
         return next(iter(self.draws)) if len(self.draws) == 1 and self.is_complete else None
 
 
-class _Place(NamedTuple):
+class _Context(NamedTuple):
     depth: int
     trail: Trail
     hidden: frozenset[str] = frozenset()  # A comprehension has bound these names.
@@ -61,17 +61,17 @@ class _Place(NamedTuple):
 
 def lineage_of(frames: Frames, depth: int, *expressions: ast.AST) -> Lineage:
     """The lineage of expressions at the statement that the frame at `depth` is running."""
-    tracer = _Tracer(frames)
+    search = _LineageSearch(frames)
     for expression in expressions:
-        tracer.trace_in_frame(depth, expression, counts_sizes=False)
-    return tracer.finish()
+        search.trace_in_frame(depth, expression, counts_sizes=False)
+    return search.finish()
 
 
-class _Tracer:
+class _LineageSearch:
     def __init__(self, frames: Frames) -> None:
         self._frames, self._found = frames, Lineage()
-        self._seen: set[tuple[ast.AST, _Place]] = set()
-        self._pending: list[tuple[ast.AST, _Place]] = []
+        self._seen: set[tuple[ast.AST, _Context]] = set()
+        self._pending: list[tuple[ast.AST, _Context]] = []
 
     def finish(self) -> Lineage:
         while self._pending and len(self._seen) < _MOST_STEPS:
@@ -81,16 +81,16 @@ class _Tracer:
 
     def trace_in_frame(self, depth: int, node: ast.AST, counts_sizes: bool) -> None:
         trail = trail_to(self._frames.scopes[depth].location)
-        self._trace(node, _Place(depth, trail, counts_sizes=counts_sizes))
+        self._trace(node, _Context(depth, trail, counts_sizes=counts_sizes))
 
-    def _trace(self, node: ast.AST, at: _Place) -> None:
+    def _trace(self, node: ast.AST, at: _Context) -> None:
         if not at.trail:  # The source cannot be read.
             self._found.is_complete = False
         elif (node, at) not in self._seen:
             self._seen.add((node, at))
             self._pending.append((node, at))
 
-    def _step(self, node: Any, at: _Place) -> None:
+    def _step(self, node: Any, at: _Context) -> None:
         called = name_called(node)
         word = called or (node.attr if isinstance(node, ast.Attribute) else "")
         if word in _METADATA or word.endswith("_like") or (word in _SIZES and not at.counts_sizes):
@@ -104,7 +104,7 @@ class _Tracer:
         else:
             self._trace_parts(node, at._replace(counts_sizes=at.counts_sizes or called == "arange"))
 
-    def _trace_parts(self, node: Any, at: _Place) -> None:
+    def _trace_parts(self, node: Any, at: _Context) -> None:
         parts = [n for n in ast.iter_child_nodes(node) if isinstance(n, (ast.expr, ast.keyword))]
         for loop in getattr(node, "generators", ()):
             self._trace(loop.iter, at)
@@ -115,7 +115,7 @@ class _Tracer:
         for part in parts:
             self._trace(part, at)
 
-    def _trace_variable(self, path: ast.expr, at: _Place) -> None:
+    def _trace_variable(self, path: ast.expr, at: _Context) -> None:
         if (name := root_of(path)) is None or name in at.hidden:
             return
         value = follow(path, self._frames.variables(at.depth)).value
@@ -137,7 +137,7 @@ class _Tracer:
         if found.may_be_from_entry:
             self._trace_entry(name, path, at)
 
-    def _trace_binding(self, binding: Binding, at: _Place) -> None:
+    def _trace_binding(self, binding: Binding, at: _Context) -> None:
         statement = binding.statement
         if binding.is_in_place:
             self._found.is_copy = False
@@ -152,7 +152,7 @@ class _Tracer:
         else:
             self._found.is_complete = False
 
-    def _trace_assignment(self, target: Any, value: Any, wanted: ast.expr, at: _Place) -> None:
+    def _trace_assignment(self, target: Any, value: Any, wanted: ast.expr, at: _Context) -> None:
         if isinstance(value, ast.Tuple) and (part := _paired(target, value.elts, wanted)):
             self._trace_assignment(*part, wanted, at)
         elif name_called(value) == "next" and value.args:
@@ -166,7 +166,7 @@ class _Tracer:
         else:
             self._trace(value, at)
 
-    def _trace_loop(self, target: Any, iterable: Any, wanted: ast.expr, at: _Place) -> None:
+    def _trace_loop(self, target: Any, iterable: Any, wanted: ast.expr, at: _Context) -> None:
         called = name_called(iterable)
         sources = [None, *iterable.args[:1]] if called == "enumerate" else None
         sources = iterable.args if called == "zip" else sources
@@ -176,11 +176,11 @@ class _Tracer:
         elif called != "range":
             self._found.draws.add(Draw(at.depth, iterable))
 
-    def _reads_data(self, node: ast.AST, at: _Place) -> bool:
+    def _reads_data(self, node: ast.AST, at: _Context) -> bool:
         variables = self._frames.variables(at.depth)
         return any(is_data(follow(path, variables).value) for path in paths_in(node))
 
-    def _trace_entry(self, name: str, path: ast.expr, at: _Place) -> None:
+    def _trace_entry(self, name: str, path: ast.expr, at: _Context) -> None:
         scopes, code = self._frames.scopes, self._frames.scopes[at.depth].code
         if name not in (*code.co_varnames, *code.co_cellvars):
             if (home := self._frames.home_of(name, at.depth)) is not None:

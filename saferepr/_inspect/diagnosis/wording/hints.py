@@ -37,16 +37,15 @@ def _offsets(case: Case) -> str | None:
 def _bad_weight(case: Case) -> str | None:
     if not ((weight := case.bad_weight) and weight.is_upstream):
         return None
+    # The bad part of a weight, such as a row of a table, need not have been used.
+    found = f"{weight}. If a replay traces the bad value to it,"
     if weight.is_statistic:
-        return (
-            f"{weight}, so the cause is earlier: a running statistic keeps the overflow of any "
-            "one training batch, even if that step was skipped"
-        )
+        return f"{found} an earlier training batch overflowed, even if that step was skipped"
     if not weight.is_parameter:
-        return f"{weight}: look at what writes that buffer"
+        return f"{found} look at what writes that buffer"
     return (
-        f"{weight}, so the cause is earlier: "
-        "rerun under torch.autograd.set_detect_anomaly(True) to find the backward that made it"
+        f"{found} rerun under torch.autograd.set_detect_anomaly(True) "
+        "to find the backward that made it"
     )
 
 

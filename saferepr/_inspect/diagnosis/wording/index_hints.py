@@ -47,9 +47,7 @@ class _Indices:
         """What to do about a value that is not meant to count."""
         if self.ignored is None:
             return "mask or replace it before this call"
-        if self.uses_ignored:
-            return f"set it to {self.ignored}, which other labels here already use"
-        if self.case.is_in_library:
+        if self.uses_ignored or self.case.is_in_library:
             return f"set it to {self.ignored}, which this loss ignores"
         return f"pass ignore_index={self.value} (it is {self.ignored}), or set it to {self.ignored}"
 
@@ -91,15 +89,25 @@ def _positions(found: _Indices) -> str | None:
     is_counting = before == [found.size - 2, found.size - 1]
     if not (is_counting or (found.are_tokens and len(row) == 1 and len(found.bad) == 1)):
         return None
-    if "cache" in words:
-        return (
-            f"these look like positions, up to {found.bad[-1]}: the input is longer than the "
-            f"cache, which has room for {found.size}; shorten it, or make the cache larger"
-        )
-    return (
-        f"these look like positions, up to {found.bad[-1]}: the sequence is longer than the "
-        f"{found.size} that there is room for; truncate it"
+    # Positions need not start at 0, so the size does not say how long an input may be.
+    hint = (
+        f"these look like positions, up to {found.bad[-1]}, and the last that there is room for "
+        f"is {found.size - 1}: shorten the input"
     )
+    if "generate" in found.case.callers:
+        hint += ", or generate fewer tokens"
+    return f"{hint}, or make the cache larger" if "cache" in words else hint
+
+
+def _two_classes(found: _Indices) -> str | None:
+    """Ignoring the bad label here would end the error, and train on one class alone."""
+    if found.case.operator != "nll_loss" or found.counted[found.counted != found.value].any():
+        return None
+    if (found.size, found.value) == (1, 1):
+        return "one score cannot tell two classes apart: give the model two, or use a binary loss"
+    if (found.size, found.value) == (2, 255):
+        return "the labels are only 0 and 255: if 255 is the second class, set it to 1"
+    return None
 
 
 def _starting_at_one(found: _Indices) -> str | None:
@@ -206,7 +214,7 @@ def _too_few(found: _Indices) -> str | None:
 
 
 _HINTS = (
-    *(_cast_from_nan, _rounded, _one_token, _positions, _starting_at_one),
+    *(_cast_from_nan, _rounded, _one_token, _positions, _two_classes, _starting_at_one),
     *(_sentinel, _far_too_large, _another_dimension, _the_count_of_classes),
     *(_one_among_many, _the_bound_itself, _too_few),
 )
