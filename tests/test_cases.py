@@ -28,7 +28,7 @@ def check(diagnosis, case):
 @each_bad_operand
 def test_watch_names_the_culprit_and_the_replay_reproduces_it_from_user_code(programs, case):
     done = programs.run(case)
-    assert done.err.count("saferepr: ") == 1, done.err
+    assert done.err.count("saferepr replay ") == 1, done.err
     check(programs.diagnosis(), case)
     replay = programs.replay()
     assert (replay["outcome"], replay["start"]) == ("reproduced", "frame"), replay
