@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import torch
 
+from saferepr._base.hooking.tracebacks import drop_own_frames
+from saferepr._base.hooking.untraced import untraced
 from saferepr._base.private_names import private
 
 _C: Any = torch._C
@@ -180,6 +182,11 @@ def hide_from_dynamo(function: Callable[..., object], with_callees: bool = True)
         set_strategy, actions, strategy = (getattr(frames, name) for name in names)
         callees = actions.SKIP if with_callees else actions.DEFAULT
         set_strategy(function.__code__, strategy(actions.SKIP, callees))
+
+
+# Hooks do their work through these two, so this keeps Dynamo out of all that work.
+hide_from_dynamo(untraced)
+hide_from_dynamo(drop_own_frames)
 
 
 def writes_to(tensor: torch.Tensor) -> int:

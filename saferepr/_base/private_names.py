@@ -8,6 +8,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any, NoReturn
 
+from saferepr._base.errors import SafereprError
 from saferepr._base.interrupts import ignoring, ours
 
 
@@ -51,7 +52,8 @@ RESCUE = Feature(
     "rescue",
     """
     torch._C: _cuda_memoryStats _cuda_resetAccumulatedMemoryStats
-    torch._C: _accelerator_resetAccumulatedStats
+    torch._C: _accelerator_resetAccumulatedStats _cuda_memorySnapshot
+    torch.cuda: MemPool
     """,
 )
 AGES = Feature(
@@ -184,7 +186,7 @@ def private(name: str, fallback: object = None) -> Any:
         return pkgutil.resolve_name(name)
 
     def absent(*args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError(f"this build of torch has no {name.replace(':', '.')}")
+        raise SafereprError(f"this build of torch has no {name.replace(':', '.')}")
 
     return absent if fallback is None else fallback
 

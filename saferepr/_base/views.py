@@ -28,9 +28,16 @@ _shape, _dtype, device_of, _requires_grad, _is_sparse, _is_nested = (
 
 @contextmanager
 def plain_torch(keep_grad_mode: bool = False) -> Iterator[None]:
-    """Keep the user's modes, subclasses and transforms out of saferepr's own tensor work."""
-    grad_mode = torch.set_grad_enabled(keep_grad_mode and torch.is_grad_enabled())
-    with grad_mode, _torch.NoTorchFunction(), _torch.NoTorchDispatch(), _torch.NoFuncTorch():
+    """Keep the user's modes, subclasses and transforms out of saferepr's own tensor work.
+
+    Hooks do without it, since a signal handler's exception could leave gradients switched off.
+    """
+    with (
+        _torch.NoTorchFunction(),
+        torch.set_grad_enabled(keep_grad_mode and torch.is_grad_enabled()),
+        _torch.NoTorchDispatch(),
+        _torch.NoFuncTorch(),
+    ):
         yield
 
 

@@ -72,6 +72,19 @@ def test_at_every_point_of_a_watched_call_and_a_repr(programs, handler, mode):
     )
 
 
+def test_at_every_point_of_a_loaders_batch(programs):
+    source = """
+        torch.cuda.init()
+        def work():
+            return next(iter(torch.utils.data.DataLoader([1], collate_fn=torch.tensor)))
+        points = 1
+        while is_interrupted(work, points) and torch.is_grad_enabled():
+            points += 1
+        print(points > 200, torch.is_grad_enabled(), work())
+    """
+    assert interrupting(programs, "a function", source) == "True True tensor([1])\n"
+
+
 def test_a_segment_whose_export_was_interrupted_is_still_rescued(programs):
     source = """
         table, ids, kept = torch.ones(2).cuda(), torch.tensor([1]).cuda(), []

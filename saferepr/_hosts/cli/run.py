@@ -94,6 +94,7 @@ def _run_program(name: str, arguments: list[str], is_module: bool) -> int:
         else:
             _put_first_on_path(os.path.dirname(os.path.realpath(name)))
             main.__file__ = file = os.path.abspath(name)
+            vars(main)["__cached__"] = None
             main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", file)
             exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
     except SystemExit as error:

@@ -85,7 +85,7 @@ def follow_settings(linger: bool = False) -> None:
         settings, wiring.is_lingering = session.settings, linger
         reports = settings.watches or linger
         shows = settings.mode is not None or linger
-        start_feature(PRINTING, lambda: reprs.switch(shows, exit_status.owe_failure))
+        start_feature(PRINTING, lambda: reprs.switch(shows, exit_status.may_hide_error))
         if settings.mode:
             with contained("hiding from pdb"):
                 pdb_hook.start()

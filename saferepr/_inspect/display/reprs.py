@@ -38,7 +38,7 @@ _patches = Patches()
 class _Reprs:
     def __init__(self) -> None:
         self.are_on = False
-        self.on_hidden_error: Callable[[], None] = lambda: None
+        self.may_hide_error: Callable[[], bool] = lambda: True
         self.describing: set[int] = set()  # These threads want one line even of a healthy tensor.
         self._lock = threading.RLock()
 
@@ -59,8 +59,6 @@ def line_of(value: Any, width: int = NARROW) -> str:
 
 
 def _in_place_of_repr(value: Any) -> str:
-    if not _is_someone_looking():
-        session.part(_Reprs).on_hidden_error()
     with contained("the safe display"):
         if isinstance(value, torch.Tensor):
             return tensor_in_rows(value)
@@ -80,7 +78,13 @@ def _is_dead(value: Any, wait: float) -> bool:
 def _is_the_devices(error: Exception, value: object) -> bool:
     """Whether the error comes of a dead device, or of a full one while someone is looking."""
     is_full = isinstance(error, torch.cuda.OutOfMemoryError) and _is_someone_looking()
-    return isinstance(error, ours(RuntimeError)) and (is_full or _is_dead(value, 0.0))
+    return isinstance(error, ours(RuntimeError)) and (is_full or _is_ours_to_show(value, 0.0))
+
+
+def _is_ours_to_show(value: object, wait: float) -> bool:
+    return _is_dead(value, wait) and (
+        _is_someone_looking() or session.part(_Reprs).may_hide_error()
+    )
 
 
 def _is_someone_looking() -> bool:
@@ -97,7 +101,7 @@ def _needs_help(value: object, is_repr: bool) -> bool:
         return False
     # Within `rescued()`, torch can format a dead number itself.
     is_rescued = not is_repr and torch.overrides.has_torch_function((value,))
-    return not is_rescued and _is_dead(value, _BUSY_SECONDS)
+    return not is_rescued and _is_ours_to_show(value, _BUSY_SECONDS)
 
 
 def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
@@ -121,10 +125,10 @@ def _safe(original: Callable[..., str], is_repr: bool) -> Callable[..., str]:
     return functools.wraps(original)(safe)
 
 
-def switch(on: bool, on_hidden_error: Callable[[], None]) -> None:
-    """`on_hidden_error` is called when the program gets a text where torch would have raised."""
+def switch(on: bool, may_hide_error: Callable[[], bool]) -> None:
+    """Turn the wrappers on or off. They ask `may_hide_error` before the program gets a text."""
     reprs = session.part(_Reprs)
-    reprs.are_on, reprs.on_hidden_error = on, on_hidden_error
+    reprs.are_on, reprs.may_hide_error = on, may_hide_error
     reprs.patch_as_needed()
 
 

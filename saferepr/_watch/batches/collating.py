@@ -9,13 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.private_names import RECORDS
-from saferepr._base.views import plain_torch
 from saferepr._watch.batches.fingerprints import pack_fields
 from saferepr._watch.batches.like_importlib_bootstrap import collate_between
-
-# This is the feature's name in messages about its own failures.
 
 
 class Collated(NamedTuple):
@@ -29,6 +27,6 @@ def noting(collate: object, deliver: Callable[[object, bytes], object]) -> Calla
 
 
 def _packed(records: object) -> bytes:
-    with contained(RECORDS.title), plain_torch():
+    with contained(RECORDS.title), _torch.NoTorchFunction(), _torch.NoTorchDispatch():
         return pack_fields(records)
     return b""

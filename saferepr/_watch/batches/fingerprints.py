@@ -22,6 +22,7 @@ from saferepr._base.views import View
 from saferepr._base.walking import Member, Walk, is_a, items_of, members
 
 _SAMPLED = 1024
+_SUMMED_AT_ONCE = 15_000
 _DEEPEST = 4
 # A batch itself may cost this much.
 _MOST_PARTS, _MOST_TENSORS, _MOST_SUMMED = 256, 64, 1 << 22
@@ -47,12 +48,21 @@ def fingerprint_of(tensor: torch.Tensor) -> Fingerprint:
     """The fingerprint of a batch's tensor, which for a large one rests on a sample."""
     if (elements := tensor.numel()) <= _SAMPLED:
         return Fingerprint(elements, checksum_of(tensor))
-    places = torch.arange(0, elements, math.ceil(elements / _SAMPLED) | 1)
+    places = torch.arange(0, elements, math.ceil(elements / _SAMPLED) | 1, device="cpu")
     # `take` lacks kernels for the rarer dtypes.
     sample = tensor.view(_SIGNED[tensor.element_size()]).take(places).view(tensor.dtype)
     # Masks and labels can be so alike that a sample would not tell them apart.
-    total = int(tensor.sum(dtype=torch.long)) if _summed_in(tensor) else 0
+    total = _sum_of(tensor) if _summed_in(tensor) else 0
     return Fingerprint(elements, checksum_of(sample) ^ total)
+
+
+def _sum_of(tensor: torch.Tensor) -> int:
+    if tensor.dtype is torch.long:
+        return int(tensor.sum())
+    # Torch sums a copy in int64. Large ones, batch after batch, would fragment the heap.
+    return sum(
+        int(part.sum(dtype=torch.long)) for part in tensor.reshape(-1).split(_SUMMED_AT_ONCE)
+    )
 
 
 def _summed_in(tensor: torch.Tensor) -> int:

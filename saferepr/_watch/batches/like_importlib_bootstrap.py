@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from saferepr._base import _torch
 from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.hooking.untraced import untraced
 
@@ -27,6 +28,7 @@ def followed_by(note: Callable[..., object], method: Any) -> Callable[..., objec
             raise
         return untraced(note, result, *args)
 
+    _torch.hide_from_dynamo(followed, with_callees=False)
     return followed
 
 
@@ -45,3 +47,6 @@ def collate_between(
         drop_own_frames(error)
         raise
     return untraced(after, batch, noted)
+
+
+_torch.hide_from_dynamo(collate_between, with_callees=False)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import IterableDataset, dataloader, default_collate
 
+from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.side_table import SideTable
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.private_names import RECORDS
 from saferepr._base.state import session
-from saferepr._base.views import plain_torch
-from saferepr._base.walking import class_attribute, is_a
+from saferepr._base.walking import is_a
 from saferepr._watch.batches.batches import Batch, Batches
 from saferepr._watch.batches.collating import Collated, noting
 from saferepr._watch.batches.datasets import Identity, Key, keeps_order, keys_in, under_subsets
@@ -41,12 +41,12 @@ class _Drawing:
         return batch
 
 
-class _Drawings(weakref.WeakKeyDictionary[object, _Drawing]):
+class _Drawings(SideTable[object, _Drawing]):
     """Each drawing goes by its iterator, or by the fetcher of one that has no workers."""
 
     def of(self, iterator: Any) -> _Drawing:
         key = vars(iterator).get("_dataset_fetcher", iterator)
-        return self.get(key) or self.setdefault(key, _Drawing())
+        return self.get(key) or self.add(key, _Drawing())
 
 
 def start() -> None:
@@ -90,13 +90,13 @@ def _intercept(cls: type, name: str, replacement_of: Callable[[Any, Any], object
     def delete(holder: object) -> None:
         del vars(holder)[name]
 
+    for accessor in (read, write, delete):
+        _torch.hide_from_dynamo(accessor)
     _patches.set(cls, name, property(read, write, delete))
 
 
 def _collate_here(fetcher: Any, collate: object) -> object:
-    # Looking it up would run the `__hash__` of a subclass.
-    is_plain = class_attribute(type(fetcher), "__hash__") is object.__hash__
-    drawing = session.part(_Drawings).get(fetcher) if is_plain else None
+    drawing = session.part(_Drawings).get(fetcher)
     if drawing is None or not (session.settings.watches and fetcher.auto_collation):
         return collate
     return noting(collate, drawing.keep_fields)
@@ -115,7 +115,7 @@ def _note_index(index: object, iterator: Any) -> object:
             drawing, task = session.part(_Drawings).of(iterator), getattr(iterator, "_send_idx", -1)
             if task == 0:  # Persistent workers begin a new pass.
                 drawing.asked.clear()
-            with plain_torch():
+            with _torch.NoTorchFunction(), _torch.NoTorchDispatch():
                 drawing.asked[task] = keys_in(index, iterator._auto_collation)
     return index
 
@@ -127,7 +127,7 @@ def _note_batch(result: object, iterator: Any, *from_worker: Any) -> object:
             drawing = session.part(_Drawings).of(iterator)
             packed_fields, drawing.packed_fields = packed_fields or drawing.packed_fields, b""
             worker = from_worker[1] if len(from_worker) > 1 else None
-            with plain_torch():
+            with _torch.NoTorchFunction(), _torch.NoTorchDispatch():
                 _remember(iterator, drawing, batch, packed_fields, worker)
     return batch
 

@@ -135,6 +135,7 @@ def _noticing_custom_allocators(initialise: Callable[..., None]) -> Callable[...
             session.part(Allocator).beware_of_custom_pool()
         initialise(pool, allocator, *args, **kwargs)
 
+    _torch.hide_from_dynamo(init)
     return init
 
 
@@ -146,4 +147,5 @@ def _carrying_counts(reset: Callable[[int], None]) -> Callable[[int], None]:
                 session.part(Allocator).carry_counts_over_reset(index)
         reset(index)
 
+    _torch.hide_from_dynamo(carry_and_reset)
     return carry_and_reset

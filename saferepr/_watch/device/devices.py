@@ -19,6 +19,7 @@ from saferepr._watch.device.history import Recording
 from saferepr._watch.device.interface import Device, Health
 
 _FIRST_TICK_SECONDS, _TICK_SECONDS = 0.02, 0.25
+_LISTED_THREADS = vars(threading).get("_active", {})
 
 
 class Devices:
@@ -84,7 +85,19 @@ class _Tick(threading.Thread):
         super().__init__(name="saferepr", daemon=True)
         self.stopped, self._after_each = threading.Event(), after_each
 
+    def start(self) -> None:
+        super().start()
+        # A program may wait until it is the only thread. Debuggers hide this one themselves.
+        if not session.has_debugger:
+            _LISTED_THREADS.pop(self.ident, None)
+
     def run(self) -> None:
+        try:
+            self._tick_until_stopped()
+        finally:
+            _LISTED_THREADS[self.ident] = self  # Python takes an ending thread off that list.
+
+    def _tick_until_stopped(self) -> None:
         pause = _FIRST_TICK_SECONDS
         while not self.stopped.wait(pause):
             pause = min(1.5 * pause, _TICK_SECONDS)
@@ -122,7 +135,7 @@ def _stop_tick() -> None:
     if tick := devices.tick:
         tick.stopped.set()
         devices.tick = None
-        if tick.is_alive() and tick is not threading.current_thread():
+        if tick.is_alive() and tick.ident != threading.get_ident():
             tick.join(1)
 
 

@@ -96,6 +96,7 @@ def _yielding_to_the_user(switch: Callable[..., object]) -> Callable[..., object
         skips = any(type(given) is list and "alloc" in given for given in (*args, *kwargs.values()))
         return session.part(Recording).hand_over(functools.partial(switch, *args, **kwargs), skips)
 
+    _torch.hide_from_dynamo(switch_for_user)
     return switch_for_user
 
 

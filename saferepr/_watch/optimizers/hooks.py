@@ -86,7 +86,8 @@ def _noting(note: Callable[..., None], optimizer: Any, *details: object) -> None
             return
         optimizer = unwrapped(optimizer)
         if milestone := _milestone_for(optimizer):
-            journal = session.part(Journals).setdefault(optimizer, Journal())
+            journals = session.part(Journals)
+            journal = journals.get(optimizer) or journals.add(optimizer, Journal())
             note(journal, milestone, optimizer, *details)
 
 

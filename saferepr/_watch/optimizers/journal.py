@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.optim import Optimizer
 
+from saferepr._base.hooking.side_table import SideTable
 from saferepr._base.views import View
 from saferepr._base.walking import pairs_of
 from saferepr._watch.device.interface import Device, Lane
@@ -156,5 +157,5 @@ def _has_run(change: HostChange, following: HostChange | None) -> bool:
     return end is not None and end.is_passed
 
 
-class Journals(WeakIdKeyDictionary):
-    """The journal of each optimizer that is alive. It goes by id, and so calls no `__hash__`."""
+class Journals(SideTable[Optimizer, Journal]):
+    """The journal of each optimizer that is alive."""

@@ -15,7 +15,6 @@ import torch
 from saferepr._base import _torch
 from saferepr._base.contain import contained
 from saferepr._base.hooking.patches import Patches
-from saferepr._base.hooking.tracebacks import drop_own_frames
 from saferepr._base.hooking.untraced import untraced
 from saferepr._base.private_names import CUSTOM_OPERATORS
 from saferepr._base.state import session
@@ -70,23 +69,7 @@ def _is_custom(operator: _torch.Overload | _torch.Packet) -> bool:
 
 
 def _marking_custom_ones(method: Callable[..., object]) -> Callable[..., object]:
-    marked = marked_as_kernel(_describe, method)
-
-    @functools.wraps(method)
-    def call(operator: Any, /, *args: object, **kwargs: object) -> object:
-        __tracebackhide__ = True
-        try:
-            return (marked if _is_custom(operator) else method)(operator, *args, **kwargs)
-        except BaseException as error:
-            drop_own_frames(error)
-            raise
-
-    _torch.hide_from_dynamo(call, with_callees=False)
-    return call
-
-
-for _hook in (_is_custom, drop_own_frames):
-    _torch.hide_from_dynamo(_hook)
+    return marked_as_kernel(_describe, method, lambda args: _is_custom(args[0]))
 
 
 def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLaunch | None:

@@ -12,7 +12,8 @@ from saferepr._base.state import session
 from saferepr._watch.device.interface import Device, Span
 from saferepr._watch.recorder.kernel import Kernel
 from saferepr._watch.recorder.ledger import Ledger
-from saferepr._watch.recorder.marking import OpenCall, with_marks
+from saferepr._watch.recorder.like_importlib_bootstrap import with_marks
+from saferepr._watch.recorder.open_call import OpenCall
 
 
 @dataclass(frozen=True, slots=True)

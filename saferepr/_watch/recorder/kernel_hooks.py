@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from saferepr._base import _torch
 from saferepr._base.hooking.imports import after_import
 from saferepr._base.hooking.patches import Patches
+from saferepr._base.hooking.side_table import SideTable
 from saferepr._base.hooking.starting import start_feature
 from saferepr._base.private_names import COMPILED, CUDA_GRAPHS, TRITON
 from saferepr._base.state import session
@@ -26,7 +26,8 @@ from saferepr._watch.inductor.lookups import lookups_in
 from saferepr._watch.inductor.text import Graph
 from saferepr._watch.recorder.kernel import CompiledGraph, Kernel, KernelKind, TritonLaunch
 from saferepr._watch.recorder.kernel_calls import Describe, KernelLaunch, marked_as_kernel
-from saferepr._watch.recorder.marking import OpenCall, with_marks
+from saferepr._watch.recorder.like_importlib_bootstrap import with_marks
+from saferepr._watch.recorder.open_call import OpenCall
 
 _MOST_WITNESSES = 8
 _CUDA_GRAPH = Kernel(KernelKind.CUDA_GRAPH, "CUDAGraph")
@@ -34,7 +35,7 @@ _CUDA_GRAPH = Kernel(KernelKind.CUDA_GRAPH, "CUDAGraph")
 _patches = Patches()
 
 
-class _Kernels(WeakIdKeyDictionary):
+class _Kernels(SideTable[object, Kernel]):
     """What has been worked out for each compiled graph that is alive."""
 
 
@@ -120,8 +121,9 @@ def _describe_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelLaun
     if "cuda" not in compiled.device_types or not (device := _device(min(compiled.device_idxs))):
         return None
     if (kernel := session.part(_Kernels).get(compiled)) is None:
-        kernel = session.part(_Kernels)[compiled] = _kernel_of(compiled, len(inputs))
-    known: CompiledGraph = kernel.compiled
+        kernel = session.part(_Kernels).add(compiled, _kernel_of(compiled, len(inputs)))
+    known = kernel.compiled
+    assert known
     arguments = {name: inputs[place] for name, place in known.noted.items()}
     views = (View.of_noted(each) for name in known.indices if _is_index(each := arguments[name]))
     spans = [Span(view.address, view.span) for view in views if view]

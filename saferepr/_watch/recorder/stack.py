@@ -25,6 +25,7 @@ from saferepr._watch.recorder.slots import VariableReader
 # These are all that is noted of a library's frame, whose training loop may be the only one.
 STEP_NAMES = ("epoch", "step", "global_step", "batch_idx", "iteration")
 
+MOST_FRAMES = 200  # In a deep recursion, the outer ones are left out.
 _MOST_PLANS = 20_000
 _LITERALS = frozenset(map(id, (bool, int, float, complex, str, bytes, slice, type(...))))
 _DEFINITIONS = (ModuleType, type, FunctionType)
@@ -143,6 +144,9 @@ class StackNoter:
         in_checkpoint = False
         for frame in (caller, _waiting_for_backward() if in_backward else None):
             while frame is not None and (plan := self._plan(frame)).role is not Role.LAUNCHER:
+                if len(frames) == MOST_FRAMES:  # The outermost call of a module is not known.
+                    module_calls = []
+                    break
                 if plan.role is Role.SHOWN:
                     frames.append(self._note_frame(frame, plan))
                 elif plan.role is Role.MODULE_CALL and plan.variables.names:

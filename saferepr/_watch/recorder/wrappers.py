@@ -20,7 +20,8 @@ from saferepr._watch.operators.table import Operator, operators
 from saferepr._watch.recorder.call import Launch
 from saferepr._watch.recorder.interface import Guard, MarkedCall
 from saferepr._watch.recorder.ledger import Ledger
-from saferepr._watch.recorder.marking import OpenCall, with_marks
+from saferepr._watch.recorder.like_importlib_bootstrap import with_marks
+from saferepr._watch.recorder.open_call import OpenCall
 
 
 class PythonRecorder:
@@ -91,6 +92,7 @@ def _wrap(operator: Operator, kernel: Callable[..., object]) -> Callable[..., ob
     def pass_on(keys: _torch.KeySet, /, *args: object, **kwargs: object) -> object:
         return kernel(route_of(keys).keys_below, *args, **kwargs)
 
+    _torch.hide_from_dynamo(pass_on)
     return with_marks(pass_on, applies, functools.partial(_begin, operator))
 
 

@@ -2,8 +2,10 @@
 
 import pickle
 import traceback
+import warnings
 
 import torch
+from torch.utils.data import DataLoader
 
 x = torch.ones(3).cuda()
 
@@ -48,4 +50,16 @@ for schema in ("(Tensor a) -> Tensor", "(Tensor[] b, int n=1) -> Tensor"):
         library.define(f"first{schema}")
         library.impl("first", lambda values, n=1: values[0] + n, "CUDA")
         print(torch.ops.again.first([x] if "[]" in schema else x))
+with torch.library._scoped_library("noisy", "FRAGMENT") as library:
+    library.define("warn(Tensor a) -> Tensor")
+    library.impl("warn", lambda a: warnings.warn("old", stacklevel=3) or a + 1, "CUDA")
+    torch.ops.noisy.warn(x)
+
+
+@torch.compile(backend="eager")
+def epoch():
+    return [x[batch.cuda()] for batch in DataLoader([0, 1], collate_fn=torch.tensor)]
+
+
+print(epoch(), torch._dynamo.utils.counters["frames"])
 print("done")

@@ -2,8 +2,10 @@
 
 import atexit
 import collections
+import contextlib
 import os
 import sys
+import threading
 
 import torch
 
@@ -39,6 +41,9 @@ def main():
         loss.backward()
         optimizer.step(), schedule.step()
         print(step, loss.item(), file=log)
+    with contextlib.suppress(ChildProcessError):
+        print("a child:", os.waitpid(-1, os.WNOHANG))
+    print("threads:", threading.active_count())
     print("done", flush=True)
     sys.exit(3)
 

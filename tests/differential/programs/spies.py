@@ -47,13 +47,19 @@ class Counting(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+class Listing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        calls[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
 def train(point, table, proxy, odd, module):
     model = torch.nn.Embedding(4, 2).cuda()
     optimizer = Optimizer([{"params": model.parameters(), "proxy": proxy}])
     optimizer.proxy = proxy
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     schedule.proxy = proxy
-    with Counting():
+    with Counting(), Listing():
         for batch in DataLoader(Subset(range(4), Indices([0, 1, 2, 3])), 2):
             model(batch.cuda()).sum().backward()
             optimizer.step(), schedule.step()

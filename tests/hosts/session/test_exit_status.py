@@ -16,10 +16,12 @@ def fault():
     except RuntimeError:
         return ids
 """
-IN_A_WORKER = """
-(worker := multiprocessing.get_context("fork").Process(target=lambda: print(fault()))).start()
-worker.join()
-log.write("kept"), sys.exit(worker.exitcode)
+IN_A_POOL = """
+def work():
+    print(fault())
+with log, multiprocessing.get_context("fork").Pool(1) as pool:
+    log.write("kept"), print(5)
+    pool.apply(work)
 """
 
 
@@ -28,10 +30,10 @@ log.write("kept"), sys.exit(worker.exitcode)
     [
         ("print(f'{fault()[0]:d}'), sys.exit(0)", 120),
         ("print(fault()), 1 / 0", 1),
-        (IN_A_WORKER, 1),
-        ("print(saferepr.describe([ids := fault()]))", 0),
+        (IN_A_POOL, 1),
+        ("print(saferepr.describe([ids := fault()]))\nwith saferepr.rescued(): print(ids)", 0),
     ],
-    ids=["a print", "an error too", "in a worker", "on purpose"],
+    ids=["a print", "an error too", "in a pool", "on purpose"],
 )
 def test_the_status_tells_of_the_fault_and_no_output_is_lost(programs, ending, status):
     done = programs.python(programs.write(START + ending))

@@ -8,6 +8,7 @@ from support.faults import cuda, kill
 
 import saferepr
 from saferepr._base.state import session
+from saferepr._watch.device.devices import Devices
 
 FAULT = "x = torch.tensor([5]).cuda()\nx[x].item()\n"
 
@@ -109,9 +110,8 @@ def test_a_with_block_that_is_left_while_the_device_is_busy_still_reports(progra
 def test_once_that_device_has_caught_up_saferepr_is_quite_off():
     hook, stock = sys.excepthook, torch.Tensor.__repr__
     exec(LEFT_EARLY.format(index=0), {"torch": torch, "saferepr": saferepr})
-    for thread in threading.enumerate():
-        if thread.name == "saferepr":
-            thread.join(50)
+    if tick := session.part(Devices).tick:
+        tick.join(50)
     assert (sys.excepthook, torch.Tensor.__repr__, threading.active_count()) == (hook, stock, 1)
 
 

@@ -124,3 +124,14 @@ def test_what_is_kept_of_a_batch_does_not_grow_with_its_records():
     for _ in DataLoader([record] * 256, 64, collate_fn=len):
         pass
     assert tracemalloc.get_traced_memory()[0] < 4 * 32_000
+
+
+@pytest.mark.cuda
+def test_a_batch_of_bytes_is_never_copied_whole_into_wider_numbers():
+    saferepr.install()
+    loader = DataLoader([torch.ones(3, 512, 512, dtype=torch.uint8)], batch_size=None)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as seen:
+        next(iter(loader))
+    assert 0 < max(event.cpu_memory_usage for event in seen.events()) < 128 << 10

@@ -15,20 +15,15 @@ import saferepr
 pytestmark = pytest.mark.cuda
 
 
-def children():
-    tasks = os.listdir("/proc/self/task")
-    return [
-        int(pid)
-        for task in tasks
-        for pid in open(f"/proc/self/task/{task}/children").read().split()
-    ]
-
-
-def is_running(pid):
-    try:
-        return open(f"/proc/{pid}/stat").read().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
+def readers():
+    """The readers that this test has started, which are no children of its process."""
+    marks = {f"SAFEREPR_DIR={os.environ['SAFEREPR_DIR']}".encode(), b"CUDA_VISIBLE_DEVICES=GPU"}
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if all(mark in (folder / "environ").read_bytes() for mark in marks):
+                found.append(int(folder.name))
+    return found
 
 
 def eventually(condition):
@@ -192,7 +187,7 @@ def test_without_rescue_the_witness_gives_the_value_and_a_replay(
         assert (saferepr.source(ids), saferepr.source(embed.weight)) == ("witnessed", "lost")
         assert repr(ids).endswith("(device lost; value copied just before the fault) = [1, 9]")
         assert reason in repr(embed.weight) and "guard mode" in repr(embed.weight)
-        assert children() == []
+        assert eventually(lambda: not readers())
         if "sleep" in how:
             return  # Saving would wait for the reader again.
         saferepr.save(programs.fault_file, caught.value)
@@ -216,11 +211,11 @@ def test_a_reader_that_is_killed_is_replaced_and_one_that_stops_is_given_up():
     tensor = cuda([3])
     kill()
     assert saferepr.source(tensor) == "rescued"
-    os.kill(*children(), signal.SIGKILL)
+    os.kill(*readers(), signal.SIGKILL)
     assert saferepr.recover(tensor).tolist() == [3]
-    os.kill(*children(), signal.SIGSTOP)
+    os.kill(*readers(), signal.SIGSTOP)
     assert "the reader did not answer" in repr(tensor)
-    assert children() == []
+    assert eventually(lambda: not readers())
 
 
 @pytest.mark.rig
@@ -258,11 +253,10 @@ def test_no_reader_outlives_a_parent_that_is_killed(programs):
         import os
         x = torch.tensor([5]).cuda()
         x[x]
-        print(saferepr.source(x), open("/proc/thread-self/children").read(), flush=True)
+        print(saferepr.source(x), flush=True)
         os.kill(os.getpid(), 9)
     """)
-    source, reader = programs.run(script).out.split()
-    assert source == "rescued" and eventually(lambda: not is_running(reader))
+    assert programs.run(script).out == "rescued\n" and eventually(lambda: not readers())
 
 
 @pytest.mark.rig

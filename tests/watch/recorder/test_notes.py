@@ -93,3 +93,14 @@ def test_a_tracer_that_starts_after_a_watched_call_sees_every_line(programs):
         step(torch.tensor([0]).cuda())
     """)
     assert programs.run(script).out.split()[-2:] == ["13", "14"]
+
+
+def test_of_a_deep_recursion_only_the_inner_frames_are_noted(programs):
+    script = programs.write("""
+        def descend(depth):
+            return descend(depth - 1) if depth else ids[ids]
+        ids = torch.tensor([5]).cuda()
+        descend(300).item()
+    """)
+    found = programs.diagnose(script)
+    assert (found["value"], len(found["stack"])) == (5, 200)

@@ -7,6 +7,7 @@ import ctypes
 import json
 import mmap
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -91,6 +92,8 @@ class Reader:
             self._spawn(gpu, prefix)
             self._channel.settimeout(_START_SECONDS)
             status = self._status()
+            assert self._process
+            self._process.wait()  # It has left the work to a child of its own, in its group.
         except ours(OSError, UnreadableError) as error:
             self.close()
             is_gone = isinstance(error, (ReaderGoneError, BrokenPipeError))
@@ -183,6 +186,9 @@ class Reader:
                     raise ConnectionError
                 into = into[count:]
         except ours(OSError) as error:
+            if isinstance(error, TimeoutError) and self._process:
+                with ignoring(OSError):  # Any reader that is not stuck ends with its channel.
+                    os.killpg(self._process.pid, signal.SIGKILL)
             self.close()
             if isinstance(error, TimeoutError):
                 raise ReaderFailedError("the reader did not answer") from None
@@ -193,7 +199,6 @@ class Reader:
         self._channel.close()
         if self._process:
             self._process.kill()
-            # One that is stuck in the driver is left for the system to reap.
             with ignoring(subprocess.TimeoutExpired):
                 self._process.wait(1)
         session.part(_OpenReaders).discard(self)

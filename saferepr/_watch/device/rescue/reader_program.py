@@ -6,6 +6,7 @@ A request is a line of JSON. An answer is a status, then the bytes unless they w
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import mmap
@@ -87,9 +88,11 @@ class _Mappings:
 
 
 def _end_with(parent: int) -> None:
-    """The end of the channel says the same, but not to a thread that hangs in the driver."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    """Exit with the program, even if the main thread hangs in the driver."""
+    with contextlib.suppress(OSError):
+        while True:
+            os.kill(parent, 0)
+            time.sleep(0.2)
     os._exit(0)
 
 
@@ -104,6 +107,8 @@ def _receive(channel: socket.socket) -> tuple[Request, list[int]]:
 
 
 def serve(library: str, uuid: str, parent: int, end: int, window_file: int) -> None:
+    if os.fork():  # A program that waits for all its children must not wait for the reader.
+        os._exit(0)
     channel = socket.socket(fileno=end)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     window = memoryview(mmap.mmap(window_file, 0))

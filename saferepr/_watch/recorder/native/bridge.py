@@ -23,6 +23,7 @@ from saferepr._watch.recorder.call import Call, Modes
 from saferepr._watch.recorder.interface import MarkedCall
 from saferepr._watch.recorder.ledger import Ledger
 from saferepr._watch.recorder.stack import (
+    MOST_FRAMES,
     FramePlan,
     NotedCode,
     NotedFrame,
@@ -44,6 +45,7 @@ def _called_from_cpp(method: Callable[..., object]) -> Callable[..., object]:
 class Bridge:
     unknown, unbound = notes.UNKNOWN, slots.UNBOUND
     most_items_by_depth, longest_text = notes.MOST_ITEMS_BY_DEPTH, notes.LONGEST_TEXT
+    most_frames = MOST_FRAMES
     slots_pointer, first_slot = slots.LAYOUT
 
     view, call, modes, marked_call = View, Call, Modes, MarkedCall

@@ -55,7 +55,8 @@ class StackNoter {
         current_frames_(py::module_::import("sys").attr("_current_frames")),
         noter_(noter),
         slots_pointer_(python_.attr("slots_pointer").cast<std::optional<size_t>>()),
-        first_slot_(python_.attr("first_slot").cast<size_t>()) {}
+        first_slot_(python_.attr("first_slot").cast<size_t>()),
+        most_frames_(python_.attr("most_frames").cast<size_t>()) {}
 
   NotedStack note(py::handle caller, bool in_backward, Notes& notes) {
     Walk walk;
@@ -121,6 +122,10 @@ class StackNoter {
     for (; frame; frame = owned(PyFrame_GetBack(raw(frame)))) {
       const std::shared_ptr<const FramePlan> plan = plan_of(frame);
       if (plan->role == Role::Launcher) return;
+      if (walk.stack.frames.size() == most_frames_) {  // The outermost module is not known.
+        walk.outermost = walk.innermost = {};
+        return;
+      }
       walk.stack.in_checkpoint |= plan->role == Role::Checkpoint;
       if (plan->role == Role::Shown) {
         const bool has_module_globals =
@@ -197,7 +202,7 @@ class StackNoter {
   py::object python_, current_frames_;
   Noter& noter_;
   std::optional<size_t> slots_pointer_;
-  size_t first_slot_;
+  size_t first_slot_, most_frames_;
   std::unordered_map<PyObject*, std::shared_ptr<const FramePlan>> plans_;
 };
 

@@ -1,9 +1,7 @@
-"""The one wrapper that puts marks around a call. It fails open."""
+"""A watched call while it runs. Whatever fails in noting it, the call goes ahead."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -11,8 +9,6 @@ from typing import Any
 
 from saferepr._base import _torch
 from saferepr._base.contain import swallow
-from saferepr._base.hooking.tracebacks import drop_own_frames
-from saferepr._base.hooking.untraced import untraced
 from saferepr._base.interrupts import ours
 from saferepr._base.private_names import WATCHING
 from saferepr._watch.device.interface import Lane
@@ -47,37 +43,7 @@ class OpenCall:
 Begin = Callable[[OpenCall], Exception | None]
 
 
-def with_marks(
-    function: Callable[..., object], applies: Callable[[tuple[Any, ...]], bool], begin: Begin
-) -> Callable[..., object]:
-    """Wrap `function`. `applies` looks quickly at the arguments, and lets other calls pass."""
-
-    @functools.wraps(function)
-    def marked(*args: object, **kwargs: object) -> object:
-        __tracebackhide__ = True
-        call = None
-        try:
-            if applies(args):
-                call = untraced(OpenCall, args, kwargs, sys._getframe().f_back)
-                if refusal := untraced(_failing_open, begin, call):
-                    raise refusal
-            result = function(*args, **kwargs)
-            if call:
-                untraced(_failing_open, OpenCall.end, call)
-            return result
-        except BaseException as error:
-            refusal = None  # It would form a cycle with its traceback.
-            if call:
-                untraced(_failing_open, OpenCall.end, call)
-            # PyCharm's "On raise" stops only in the innermost frame of a traceback.
-            drop_own_frames(error)
-            raise
-
-    _torch.hide_from_dynamo(marked)
-    return marked
-
-
-def _failing_open(step: Begin, call: OpenCall) -> Exception | None:
+def failing_open(step: Begin, call: OpenCall) -> Exception | None:
     try:
         with _torch.NoTorchFunction():
             return step(call)
