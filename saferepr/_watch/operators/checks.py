@@ -6,6 +6,7 @@ Arguments come by their names in the schema. Of a tensor, only `shape` and `dtyp
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,8 @@ def below(
         if (n := size(arguments)) is not None and not tensor.dtype.is_floating_point:
             lowest = -n if (wraps(arguments) if callable(wraps) else wraps) else 0
             allowed = Allowed(lowest, n - 1, arguments[also] if also else None)
-            wording = _OUT_OF_RANGE.format(noun=noun, extent=extent.format(n))
+            counted = re.sub("(?<=ss)es$|s$", "", extent) if n == 1 else extent
+            wording = _OUT_OF_RANGE.format(noun=noun, extent=counted.format(n))
             yield Requirement(_label(argument), tensor, allowed, wording, is_index=True)
 
     return Check(argument, requirements)

@@ -29,12 +29,12 @@ class Allowed:
     also: int | None = None
 
     def __str__(self) -> str:
-        if self.min == self.max:
-            return str(self.min)
         if self.max is not None and self.min is not None and self.max < self.min:
             return "none"
         span = f"{self.min} or more" if self.max is None else f"{self.min} to {self.max}"
-        return span if self.also is None else f"{span}, or {self.also}"
+        span = str(self.min) if self.min == self.max else span
+        is_apart = self.also is not None and not (self.min or 0) <= self.also <= (self.max or 0)
+        return f"{span}, or {self.also}" if is_apart else span
 
 
 @dataclass(frozen=True)

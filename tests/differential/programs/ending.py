@@ -42,7 +42,8 @@ def main():
         optimizer.step(), schedule.step()
         print(step, loss.item(), file=log)
     with contextlib.suppress(ChildProcessError):
-        print("a child:", os.waitpid(-1, os.WNOHANG))
+        while True:
+            os.wait()
     print("threads:", threading.active_count())
     print("done", flush=True)
     sys.exit(3)
