@@ -1,5 +1,6 @@
 """The files that releases saved open whole, and a plugin of another release says so."""
 
+import base64
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from support import ROOT
 from support.debuggers import debug
 
 import saferepr
+from saferepr._hosts import editor
 
 # The first release wrote it, for an Accelerate model that holds a lock.
 EVERY_START = ROOT / "tests" / "replay" / "faultfile" / "format-1-every-start.fault"
@@ -94,3 +96,8 @@ def test_the_debuggers_plugin_says_which_to_upgrade(programs, debugger, version,
         assert session.wait_for_exit() == 0
     said = re.findall(r"saferepr: .*interpreter has (.*)", session.output)
     assert said == ([f"{version}. Upgrade {older}."] if older else [])
+
+
+def test_a_request_of_an_earlier_plugin_that_no_longer_fits_says_to_upgrade_it():
+    answer = json.loads(base64.b64decode(editor.ask("picture", "x").partition(":")[2]))
+    assert answer["failure"].endswith("Upgrade the editor's plugin.")

@@ -30,6 +30,9 @@ interface Picture {
 
 const FAULT_ENTRY = "CUDA fault";
 
+/** The open pictures. They share a column, or a few would leave no room for the code. */
+const panels = new Set<vscode.WebviewPanel>();
+
 export async function viewTensor(target: VariableTarget | undefined): Promise<void> {
   const debuggee = Debuggee.byId.get(
     target?.sessionId ?? vscode.debug.activeDebugSession?.id ?? "",
@@ -57,9 +60,10 @@ export async function showPicture(debuggee: Debuggee, expression: string): Promi
   const panel = vscode.window.createWebviewPanel(
     "saferepr.picture",
     summary.name,
-    vscode.ViewColumn.Beside,
+    [...panels].at(-1)?.viewColumn ?? vscode.ViewColumn.Beside,
     { enableScripts: true, localResourceRoots: [], retainContextWhenHidden: true },
   );
+  panels.add(panel);
   const { webview } = panel;
   const update = async (changed: Debuggee) => {
     if (changed !== debuggee) return;
@@ -79,7 +83,10 @@ export async function showPicture(debuggee: Debuggee, expression: string): Promi
       if (ended === debuggee) await webview.postMessage({ notice: "The debug session has ended." });
     }),
   );
-  panel.onDidDispose(() => void listening.dispose());
+  panel.onDidDispose(() => {
+    panels.delete(panel);
+    listening.dispose();
+  });
   webview.html = picturePage();
 }
 

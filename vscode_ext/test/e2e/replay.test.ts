@@ -137,7 +137,6 @@ scenario(
     await step("Step Over");
     await editor.informs(/The replay has ended without an error/);
     await step("Step Over");
-    await editor.evaluate("loss.device.type", "'cpu'");
     await editor.variable("loss", /^Tensor\[\] float32 cpu/);
     await editor.screenshot("replay-at-its-end");
 

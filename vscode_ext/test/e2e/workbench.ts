@@ -179,10 +179,21 @@ export class Workbench {
 
   /** Puts the cursor at the end of a line of the active editor. */
   async goToLine(line: number): Promise<void> {
-    await this.command("View: Focus First Editor Group");
-    await this.page.keyboard.press("Control+g");
-    await this.page.locator(".quick-input-widget input").first().fill(`:${line}`);
-    await this.page.keyboard.press("Enter");
+    const input = this.page.locator(".quick-input-widget input").first();
+    const timeout = 5000;
+    // A key that comes before the editor has the focus again is lost.
+    await eventually(async () => {
+      await this.command("View: Focus First Editor Group");
+      await this.page.keyboard.press("Control+g");
+      await input.fill(`:${line}`, { timeout });
+      await this.page
+        .locator(".quick-input-list", { hasText: `line ${line}` })
+        .waitFor({ timeout });
+      await this.page.keyboard.press("Enter");
+      await input.waitFor({ state: "hidden", timeout });
+      await this.page.locator(".editor-instance .monaco-editor.focused").waitFor({ timeout });
+      await this.page.locator(".statusbar-item", { hasText: `Ln ${line},` }).waitFor({ timeout });
+    });
     await this.page.keyboard.press("End");
   }
 
@@ -216,8 +227,13 @@ export class Workbench {
   }
 
   async evaluate(expression: string, result: string | RegExp): Promise<void> {
-    await this.command("Debug Console: Focus on Debug Console View");
-    await this.page.locator(".repl-input-wrapper .monaco-editor.focused").waitFor();
+    // A stop that VS Code is still showing takes the focus back to the code.
+    await eventually(async () => {
+      await this.command("Debug Console: Focus on Debug Console View");
+      await this.page
+        .locator(".repl-input-wrapper .monaco-editor.focused")
+        .waitFor({ timeout: 5000 });
+    });
     await this.page.keyboard.insertText(expression);
     await this.page.keyboard.press("Enter");
     await eventually(async () => {

@@ -237,8 +237,10 @@ class HeatMap {
     for (const index of down.ticks(20))
       pen.fillText(String(index), -6, down.pixelOf(index + 0.5), RULER.left - 8);
     pen.textAlign = "center";
-    for (const index of across.ticks(80))
-      pen.fillText(String(index), across.pixelOf(index + 0.5), -9);
+    for (const index of across.ticks(80)) {
+      const [label, x] = [String(index), across.pixelOf(index + 0.5)];
+      if (x + pen.measureText(label).width / 2 <= across.pixels) pen.fillText(label, x, -9);
+    }
     pen.rect(0, 0, Math.min(across.pixels, across.pixelOf(across.size)), down.pixelOf(down.size));
     pen.clip();
     for (const layer of this.layers) layer.paint(pen, down, across);
