@@ -84,9 +84,10 @@ scenario("an installed copy wins, and guard mode stops at the culprit", async ({
 scenario("a package of another release gets one notification", async ({ open }) => {
   const files = {
     "train.py": "first = 1\nbreakpoint()\nsecond = 2\nthird = 3\n",
-    "saferepr/__init__.py": '__version__ = "0.2.0"',
+    "lib/saferepr/__init__.py": '__version__ = "0.2.0"',
   };
-  const editor = await open({ files });
+  const settings = { "terminal.integrated.env.linux": { PYTHONPATH: "${workspaceFolder}/lib" } };
+  const editor = await open({ files, settings });
   await editor.startDebugging();
   await editor.notification(/has 0\.2\.0\. Upgrade saferepr in this interpreter/).waitFor();
   await editor.toolbar("Step Over").click();

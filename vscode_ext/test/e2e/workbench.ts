@@ -43,7 +43,8 @@ export class Workbench {
 
   /** Leaves only the code and the debug view in sight. */
   async tidy(): Promise<void> {
-    await this.page.locator(".exception-widget [aria-label^=Close]").click();
+    // Showing the culprit may have scrolled the button out of reach of the mouse.
+    await this.page.locator(".exception-widget [aria-label^=Close]").dispatchEvent("click");
     await this.command("View: Hide Panel");
     await this.drag(this.page.locator(".debug-toolbar .drag-area"), 350, 0);
     await this.drag(this.page.locator(".sidebar .monaco-sash.horizontal").first(), 0, 200);
