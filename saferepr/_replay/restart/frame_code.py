@@ -52,9 +52,13 @@ def _body(outline: Outline, inclusive: bool, goes_on: bool) -> list[ast.stmt]:
     *steps, last = outline.steps
     nothing = statement_at(last.statement.lineno, "pass")
     steps += outline.rest if goes_on else [last if inclusive else Step(nothing, last.withs)]
-    body = copy.deepcopy(
+    return copy.deepcopy(
         _nested([s for s in steps if not isinstance(s.statement, (ast.Nonlocal, ast.Global))])
     )
+
+
+def _able_to_break(body: list[ast.stmt]) -> list[ast.stmt]:
+    """`body`, in a loop of one round if it has a `break` or a `continue`."""
     if any(
         isinstance(n, (ast.Break, ast.Continue)) for statement in body for n in own_nodes(statement)
     ):
@@ -75,6 +79,7 @@ def compile_steps(
     """The code of the steps, and with `goes_on` of the rest. A function takes `names`."""
     body, function = _body(outline, inclusive, goes_on), outline.function
     add_pauses(body, file, pauses)
+    body = _able_to_break(body)
     if function is None:
         return _compile(body, file)
     if instance := instance_name(outline):

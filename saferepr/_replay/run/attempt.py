@@ -75,6 +75,7 @@ class Attempt:
     cut: int = 0
     follow: float | None = None  # The origin of this value is looked for.
     seed: int = 0
+    goes_on: bool = False  # A frame runs past the culprit to the end of its block, as in a visit.
     drew_random_numbers: bool = False
     edits_run: set[tuple[str, int]] = field(default_factory=set)  # Each is a file and a line.
     error: BaseException | None = None
@@ -141,7 +142,7 @@ class Attempt:
             run, roots = self._load_kernel(self._opener(tensors)(self.start["pickle"]), pause)
         else:
             unpickler = self._opener(tensors)(self.start["pickle"])
-            run, roots = self._load_frame(unpickler, pauses, bool(visit))
+            run, roots = self._load_frame(unpickler, pauses, bool(visit) or self.goes_on)
         self.project.bring_up_to_date(undo)
         if visit:
             run = functools.partial(visit.watched, run)
@@ -166,14 +167,14 @@ class Attempt:
         self.edits_run.add((sys._getframe(1).f_code.co_filename, line))
 
     def _load_frame(
-        self, unpickler: TensorUnpickler, pauses: list[Location], is_visited: bool
+        self, unpickler: TensorUnpickler, pauses: list[Location], goes_on: bool
     ) -> _Loaded:
         assert self.start["kind"] == "frame"
         file, inclusive = self.start["location"]["file"], self.start["inclusive"]
         home, global_values, local_values = unpickler.load()
         shown = unpickler.load()
         namespace = vars(home) if isinstance(home, types.ModuleType) else home.__globals__
-        later_globals, later_locals = _later_variables(unpickler) if is_visited else ({}, {})
+        later_globals, later_locals = _later_variables(unpickler) if goes_on else ({}, {})
         namespace.update(later_globals | global_values)
         variables = {**later_locals, **local_values, **shown}
         if self.outline.function is None:
@@ -183,9 +184,9 @@ class Attempt:
             self.outline, [*variables, *namespace, *vars(builtins)]
         )
         code = frame_code.compile_steps(
-            replace(self.outline, rest=rest), file, variables, inclusive, pauses, is_visited
+            replace(self.outline, rest=rest), file, variables, inclusive, pauses, goes_on
         )
-        if not (is_visited or file in self.project.edited):  # A person may change what they like.
+        if not (goes_on or file in self.project.edited):  # A person may change what they like.
             self.inspector.protected = code, self.outline.steps[-1].statement.lineno
         flow, whole = (
             Flow(self.outline.steps),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 import time
 from collections.abc import Callable
 
@@ -28,7 +30,7 @@ def judge(first: Attempt, run_old: Rerun, run_new: Rerun) -> tuple[EditVerdict, 
     for seed in range(_MOST_SEEDS):
         new = run_new(seed) if seed else first
         if outcome_of(new) != "passed":
-            return _verdict_on_failure(new, run_old), new
+            return verdict_on_failure(new, run_old), new
         old = run_old(seed)
         failures += breaks_the_culprits_rule(old)
         reproductions += outcome_of(old) == "reproduced"
@@ -42,7 +44,31 @@ def judge(first: Attempt, run_old: Rerun, run_new: Rerun) -> tuple[EditVerdict, 
     return "untested", first
 
 
-def _verdict_on_failure(new: Attempt, run_old: Rerun) -> EditVerdict:
+def fails_further_on(attempt: Attempt) -> bool:
+    """Runs an attempt that goes past the culprit, and tells whether it surely breaks a rule.
+
+    What follows the culprit may be a whole training run or a prompt, so it gets a deadline and
+    no input.
+    """
+    deadline = time.monotonic() + _SECONDS
+
+    def end_if_late(*event: object) -> None:
+        if attempt.loaded and time.monotonic() > deadline:
+            raise SystemExit
+
+    stdin, sys.stdin = sys.stdin, io.StringIO()
+    try:
+        sys.setprofile(end_if_late)
+        attempt.run()
+    except SystemExit:
+        pass  # The deadline came as the attempt was ending.
+    finally:
+        sys.setprofile(None)
+        sys.stdin = stdin
+    return (finding := attempt.inspector.finding) is not None and not finding.is_in_doubt
+
+
+def verdict_on_failure(new: Attempt, run_old: Rerun) -> EditVerdict:
     """The verdict on new code that failed, which is `untested` if some of the edit was left out."""
     left_out = [each for each in new.project.edited_statements if not _has_run(each, new)]
     if breaks_the_culprits_rule(new):

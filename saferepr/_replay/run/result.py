@@ -148,11 +148,14 @@ class Result:
         return [_VERDICTS[self.edit], *self.notes] if self.edit else self.notes
 
     def __str__(self) -> str:
-        headline = f"saferepr replay: {self.outcome}"
+        # What ran without the edit says nothing about it, and its line may since have been fixed.
+        is_untested = self.edit == "untested"
+        shown = Result(self.outcome, edited=self.edited, edit=self.edit) if is_untested else self
+        headline = f"saferepr replay: {self.edit if is_untested else self.outcome}"
         blocks = [
-            [f"{headline}, from {self.title}" if self.title else headline],
-            [f"  {line}" for line in self._excerpt()],
-            row_lines(self._rows()),
+            [f"{headline}, from {shown.title}" if shown.title else headline],
+            [f"  {line}" for line in shown._excerpt()],
+            row_lines(shown._rows()),
         ]
         return printable("\n\n".join("\n".join(block) for block in blocks if block))
 

@@ -26,7 +26,7 @@ from saferepr._replay.faultfile.options import restore_options
 from saferepr._replay.restart import environment
 from saferepr._replay.restart.soundness import Flow
 from saferepr._replay.run.attempt import Attempt
-from saferepr._replay.run.experiment import judge
+from saferepr._replay.run.experiment import fails_further_on, judge, verdict_on_failure
 from saferepr._replay.run.following.inspector import InputChanged
 from saferepr._replay.run.isolation.confinement import Confinement
 from saferepr._replay.run.isolation.cpu_only import make_cuda_mean_cpu
@@ -65,7 +65,7 @@ class _Tried(NamedTuple):
     @property
     def is_final(self) -> bool:
         if self.result.edit:
-            return self.result.edit in ("fixes", "still-fails")
+            return self.result.edit in ("fixes", "still-fails") or self.attempt.goes_on
         return self.result.outcome == "reproduced" and not self.attempt.lost
 
 
@@ -117,9 +117,19 @@ class Search:
             # The user has seen what the code prints, and need not see it for each trial.
             with contextlib.redirect_stdout(io.StringIO()):
                 verdict, attempt = judge(attempt, run_old, run_new)
+                if verdict == "fixes" and (later := self._later_failure(attempt)):
+                    verdict, attempt = verdict_on_failure(later, run_old), later
         result = result_of(attempt, verdict)
         result.notes += side_effects
         return _Tried(result, attempt)
+
+    def _later_failure(self, passed: Attempt) -> Attempt | None:
+        """A run in which the same input gets past the culprit, only to break a rule further on."""
+        # The training loop's last cut holds the fewest statements that could be unsound to repeat.
+        start, cut = [(passed.start, passed.cut), *self.outer_frames(passed)][-1]
+        later = self.fresh(start, cut)
+        later.seed, later.goes_on = passed.seed, True
+        return later if start["kind"] == "frame" and fails_further_on(later) else None
 
     def run(self) -> tuple[Result, Attempt | None]:
         """The result, and the attempt that it describes."""

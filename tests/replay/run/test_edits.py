@@ -1,6 +1,9 @@
 """Did my fix work?"""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support.programs import marked, place
@@ -54,6 +57,10 @@ FIXES = {
         "self.head(x), self.cut(labels))\n\n    def cut(self, labels):\n        return labels % 2",
     ),
     "a caller": ("self.head(x), labels)", "self.head(x), labels - 1)"),
+    "a skipped batch": (
+        "        loss = net(",
+        "        if labels.max() > 1:\n            continue\n        loss = net(",
+    ),
     "the loop": ("        loss = net(", "        labels = labels % 2\n        loss = net("),
 }
 
@@ -112,7 +119,51 @@ def test_an_edit_that_raises_is_blamed_unless_a_part_of_it_could_not_run(program
     edit(project, "labels + SHIFTED", "labels + SHIFT")
     edit(project, "self.head = nn", "self.shift, self.head = 1, nn")
     edit(project, "self.head(x), labels)", "self.head(x), labels - self.shift)")
-    assert programs.replay()["edit"] == "untested"
+    assert programs.saferepr("replay", programs.fault_file).out.split("\n")[::3] == [
+        "saferepr replay: untested",
+        "  note      a replay cannot test this edit: run the program again",
+    ]
+
+
+@pytest.mark.parametrize("mode", ["watch", "guard"])  # Under guard the search starts in `loss_of`.
+def test_an_edit_is_no_fix_if_the_input_breaks_a_rule_further_on(programs, mode):
+    train = TRAIN.replace("loss.backward()", "loss.backward()\n        F.one_hot(labels, 2)")
+    script = programs.write(f"saferepr.install({mode!r})\n{LOSSES}{train}")
+    programs.run(script)
+    edit([script], *FIXES["an earlier line"])
+    replay = programs.replay()
+    assert replay["edit"] == "other-error", replay
+    assert replay["error"]["stack"][-1]["function"] == "train"
+
+
+def test_an_edit_that_is_saved_during_a_replay_does_not_change_its_verdict(programs):
+    losses = programs.write(LOSSES, "losses.py")
+    programs.run(programs.write("from losses import loss_of\n" + TRAIN))
+    broken = losses.read_text()
+    edit([losses], *FIXES["an earlier line"])
+    waits = "import sys; print('waiting', flush=True); sys.stdin.readline()"
+    edit([losses], "SHIFT = 1", f"SHIFT = 1\n{waits}")
+    command = [sys.executable, "-m", "saferepr", "replay", "--json", programs.fault_file]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as replay:
+        assert "waiting\n" in replay.stderr
+        losses.write_text(broken)
+        assert json.loads(replay.communicate(timeout=120)[0])["edit"] == "fixes"
+
+
+def test_a_replay_stops_before_the_culprit_in_a_loop_that_can_break(programs):
+    script = programs.write("""
+        table = torch.ones(2).cuda()
+        for step in range(5):
+            index = torch.tensor([step]).cuda()
+            row = table[index]  # CULPRIT
+            if row.item() > 1:
+                break
+    """)
+    programs.run(script)
+    shown = programs.python("-m", "saferepr", "replay", "--pdb", programs.fault_file, stdin="q\n")
+    assert f"({marked(script)[1]})<module>()\n-> row = " in shown.out
+    assert shown.out.count("IndexError") == shown.out.split("(Pdb)")[0].count("IndexError") == 1
 
 
 LUCKY = {
