@@ -48,7 +48,10 @@ class Project:
             _rewrite_paths(manifest, self._moved)
         self.texts_then = dict(manifest["sources"])
         changed = environment.edited_files(manifest["environment"]) if with_edits else []
-        on_disk = {file: _text_of(file) for file in {*self.texts_then, *changed}}
+        # A debugger may run a script by its relative path, which the diagnosis makes absolute.
+        folder = manifest["environment"].get("folder") or ""
+        home = folder if os.path.isdir(folder) else ""
+        on_disk = {f: _text_of(os.path.join(home, f)) for f in {*self.texts_then, *changed}}
         self.texts_now = self.texts_then | {f: t for f, t in on_disk.items() if t is not None}
         digests = manifest["environment"]["digests"]
         # The saved text has its secrets blanked out, so a digest is the better judge.
@@ -63,9 +66,13 @@ class Project:
             for file in self.edited
             if file in self.texts_then
         }
+        self.revisions_by_path = self.revisions | {
+            os.path.normpath(os.path.join(folder, file)): revision
+            for file, revision in self.revisions.items()
+        }
         self._saved_lines = {id(start): start["location"]["line"] for start in manifest["starts"]}
         for place in _places_in(manifest):
-            if revision := self.revisions.get(place["file"]):
+            if revision := self.revisions_by_path.get(place["file"]):
                 place["line"] = revision.line_of(place["line"])
 
     def _moved(self, path: str) -> str:
@@ -168,7 +175,7 @@ def culprit_now(manifest: Manifest) -> Place | None:
     now = today["diagnosis"]["user"] if today["diagnosis"] else None
     if not (now and os.path.isfile(now["file"])):
         return None
-    revision = project.revisions.get(now["file"])
+    revision = project.revisions_by_path.get(now["file"])
     is_deleted = revision and any(line in edit.old and not edit.new for edit in revision.changes)
     return None if is_deleted else now
 

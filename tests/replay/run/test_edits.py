@@ -242,6 +242,16 @@ def test_show_finds_the_culprits_line_after_an_edit(programs, project):
     assert programs.saferepr(*show).json["culprit_now"] is None
 
 
+def test_edits_are_followed_in_a_script_that_ran_by_its_relative_path(programs):
+    script = programs.write(LOSSES + TRAIN, "project/train.py")
+    run = "import os, runpy; os.chdir('project'); runpy.run_path('train.py')"  # As debugpy does.
+    programs.run(programs.write(run, "launch.py"))
+    edit([script], CALL, f"    shifted = shifted.clamp(max=9)\n{CALL}")
+    assert programs.replay()["edit"] == "still-fails"
+    shown = programs.saferepr("show", "--json", programs.fault_file).json
+    assert place(shown["culprit_now"]) == marked(script)
+
+
 def test_an_edit_with_a_syntax_error_says_so(programs, project):
     edit(project, "labels + SHIFT", "labels +")
     replay = programs.replay()
