@@ -23,6 +23,7 @@ from saferepr._base.views import device_of
 from saferepr._base.walking import attributes_of, is_a, items_of, pairs_of
 from saferepr._watch.device.devices import Devices
 from saferepr._watch.optimizers.journal import (
+    FEW,
     Journal,
     Journals,
     Milestone,
@@ -141,5 +142,5 @@ def _note_scheduler(
     journal: Journal, began: Milestone, optimizer: Optimizer, scheduler: LRScheduler
 ) -> None:
     settings = _settings_of(optimizer)
-    attributes = frozen(attributes_of(scheduler), longest=len(settings))
+    attributes = frozen(attributes_of(scheduler), longest=len(settings) + FEW)
     journal.add(SchedulerChange(began, settings, weakref.ref(scheduler), attributes))

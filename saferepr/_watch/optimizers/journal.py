@@ -8,21 +8,21 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
+from saferepr._base import _torch
 from saferepr._base.hooking.side_table import SideTable
-from saferepr._base.views import View
-from saferepr._base.walking import pairs_of
 from saferepr._watch.device.interface import Device, Lane
 from saferepr._watch.recorder.notes import is_plain_type
 from saferepr._watch.recorder.stack import NotedStack
 
 # Each change takes places in the device's queue, so more pile up only if marks never land.
 _MOST_WAITING = 1024
-_MOST_SETTINGS, _DEEPEST, _FEW = 128, 2, 32
+_MOST_SETTINGS, _DEEPEST, FEW = 128, 2, 32
 
 Settings = dict[str, Any]
 
@@ -71,31 +71,28 @@ class Number(NamedTuple):
 _NOT_DATA = object()
 
 
-def frozen(settings: object, longest: int = 0) -> Settings:
+def frozen(settings: dict[Any, Any], longest: int = FEW) -> Settings:
     """A copy of the plain data in a dict. What is left out could keep the user's objects alive.
 
-    A list may have `longest` items, or a few.
+    A list may have `longest` items.
     """
-    pairs = pairs_of(settings, _MOST_SETTINGS) or []
-    copies = (
-        (key, _frozen(value, max(longest, _FEW), _DEEPEST))
-        for key, value in pairs
-        if type(key) is str
-    )
-    return {key: value for key, value in copies if value is not _NOT_DATA}
+    return {
+        key: copy
+        for key, value in list(islice(dict.items(settings), _MOST_SETTINGS))
+        if type(key) is str and (copy := _frozen(value, longest, _DEEPEST)) is not _NOT_DATA
+    }
 
 
 def _frozen(value: Any, longest: int, depth: int) -> object:
-    if (cls := type(value)) is float or cls is bool or cls is int or cls is str:
-        return value
-    if cls is torch.Tensor and value.is_cpu and value.numel() == 1:
-        if not (view := View.of(value)):
+    if (cls := type(value)) is torch.Tensor:
+        is_number = value.is_cpu and value.numel() == 1 and value.layout is torch.strided
+        if not (is_number and (address := _torch.address_of(value))):
             return _NOT_DATA
-        return Number(ctypes.string_at(view.address, view.itemsize), view.dtype, view.shape)
+        return Number(ctypes.string_at(address, value.itemsize), value.dtype, value.shape)
     if (cls is list or cls is tuple) and depth and len(value) <= longest:
-        items = [_frozen(item, _FEW, depth - 1) for item in value]
+        items = [_frozen(item, FEW, depth - 1) for item in value]
         return _NOT_DATA if any(item is _NOT_DATA for item in items) else cls(items)
-    return value if is_plain_type(cls) else _NOT_DATA
+    return value if cls is float or cls is str or is_plain_type(cls) else _NOT_DATA
 
 
 def thawed(value: Any) -> Any:

@@ -25,10 +25,11 @@ from saferepr._watch.recorder.slots import UNBOUND
 
 UNKNOWN = object()
 
-_PLAIN_TYPES = (
-    *(int, float, bool, complex, type(None), range, type(UNBOUND)),
-    *(torch.dtype, torch.device, torch.Size, torch.layout),
-)
+# Types go by id, since comparing or hashing one may run the code of its metaclass.
+_PLAIN_TYPES = {
+    *map(id, (int, float, bool, complex, type(None), range, type(UNBOUND))),
+    *map(id, (torch.dtype, torch.device, torch.Size, torch.layout)),
+}
 MOST_ITEMS_BY_DEPTH = (32, 12, 4, -1)
 LONGEST_TEXT = 10_000
 _MOST_TYPES = 4096
@@ -93,8 +94,9 @@ class Kind(Enum):
 
 def is_plain_type(cls: type) -> bool:
     """Whether the instances of `cls` are small and never change."""
-    is_numpys = _is_numpys(cls, "number") and not _flags_of(cls) & _DEFINED_IN_PYTHON
-    return is_numpys or any(cls is plain for plain in _PLAIN_TYPES)
+    if id(cls) in _PLAIN_TYPES:
+        return True
+    return _is_numpys(cls, "number") and not _flags_of(cls) & _DEFINED_IN_PYTHON
 
 
 def _is_numpys(cls: type, name: str) -> bool:
@@ -139,7 +141,6 @@ class Noter:
             Kind.REFERABLE: self._referable,
             Kind.OPAQUE: self._opaque,
         }
-        # Types go by id, since hashing one may run the code of its metaclass.
         self._notes_by_type: dict[int, tuple[weakref.ref[type], Callable[[Any, int], object]]] = {}
 
     def note(self, value: object, depth: int = 0) -> object:
