@@ -20,7 +20,9 @@ pytestmark = pytest.mark.cuda
     ],
 )
 def test_a_file_that_is_named_like_a_tools_is_blamed_and_replayed(programs, name):
-    module = programs.write("def look(x, step):\n    return x[x]  # CULPRIT\n", name)
+    module = programs.write(
+        "def look(x, first):\n    for step in [first]:\n        return x[x]  # CULPRIT\n", name
+    )
     script = programs.write(f"""
         import runpy
         runpy.run_path("{name}")["look"](torch.tensor([5]).cuda(), 3).item()

@@ -85,5 +85,7 @@ def check_compiled() -> tuple[bool | None, str]:
         if "it compiles" not in output:
             return None, f"torch.compile did not work here: {_outcome(errors)}"
         if "saferepr: index 9 is out of range" in errors:
+            if "it ran in compiled code" not in errors:
+                return None, "torch.compile is switched off here"
             return True, "the bad index in a compiled graph was named"
         return False, _outcome(errors)

@@ -57,6 +57,7 @@ def test_a_debug_session_uses_guard_so_that_every_tensor_shows(programs, debugge
 
 @pytest.mark.parametrize(("wipes", "verb"), [("1", "erased"), ("0", "kept")])
 def test_the_doctor_tries_an_export_in_its_own_process(programs, wipes, verb):
-    done = programs.saferepr("doctor", CUDARIG_EXPORT_WIPES=wipes)
+    done = programs.saferepr("doctor", CUDARIG_EXPORT_WIPES=wipes, TORCHDYNAMO_DISABLE="1")
+    assert "not tested: torch.compile is switched off" in done.out
     assert re.search(f"rescue +not tested: it is off .* a trial export {verb} the", done.out)
     assert done.status == 0 and re.search("marks +ok", done.out), done.out

@@ -59,9 +59,10 @@ def test_a_culprit_that_has_not_returned_is_found_with_its_variables(asker):
 
     reports, library = [], torch.library.Library("aten", "IMPL")
     saferepr.install()
-    table, index, step = cuda([1.0]), cuda([4]), 17
+    table, index = cuda([1.0]), cuda([4])
     library.impl("take", slow_take, "CUDA")
-    table.take(index)
+    for step in [17]:  # noqa: B007
+        table.take(index)
     [report] = reports
     assert "index 4 is out of range" in report and "table.take(index)" in report
     assert f"step = {step}" in report

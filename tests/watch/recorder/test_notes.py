@@ -1,5 +1,6 @@
 """What a watched call notes is what was true then, however far the program has moved on."""
 
+import re
 import textwrap
 
 import pytest
@@ -54,7 +55,12 @@ LOOPS = {
 @pytest.mark.parametrize("where", LOOPS)
 def test_the_step_is_that_of_the_culprit(programs, where):
     report = programs.run(programs.write(SETUP + textwrap.dedent(LOOPS[where]))).err
-    assert "index 4 is out of range" in report and "step = 4" in report, report
+    # Only a loop's own variable is a counter, but any other is noted as it was.
+    counter = "n" if "helper" in where else "step"
+    assert "index 4 is out of range" in report and f"{counter} = 4" in report, report
+    assert re.search(
+        r"^ +step +4$", programs.saferepr("show", programs.fault_file).out, re.MULTILINE
+    )
 
 
 def test_the_module_is_the_innermost_whatever_ran_before_it(programs):

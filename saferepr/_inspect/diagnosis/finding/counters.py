@@ -30,7 +30,8 @@ def counters_by_frame(scopes: list[Scope]) -> list[dict[str, int]]:
             shown = {} if scope.location.is_users else latest
             new = [n for n in STEP_NAMES if shown.get(n) is not scope.variables.get(n)]
             names += [name for name in new if _is_handed_down(name, scope, trail)]
-        values = {name: scope.variables.get(name) for name in names}
+        variables = _globals_noted_for(scope, scopes) | scope.variables
+        values = {name: variables.get(name) for name in names}
         found.append({name: value for name, value in values.items() if type(value) is int})
         latest |= found[-1]
         is_called_by_library = not scope.location.is_users
@@ -50,6 +51,14 @@ def counters_in(scopes: list[Scope]) -> dict[str, int]:
         for name, value in {**unknown, **counters}.items():
             found.setdefault(name, value)
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _globals_noted_for(scope: Scope, scopes: list[Scope]) -> dict[str, object]:
+    """The globals that a function uses, as far as its script's own frame has noted them."""
+    scripts = [s for s in scopes if s.code.co_name == "<module>" and s.globals is scope.globals]
+    noted = scripts[-1].variables if scripts and scope.globals is not None else {}
+    own = {*scope.code.co_varnames, *scope.code.co_cellvars, *scope.code.co_freevars}
+    return {name: value for name, value in noted.items() if name not in own}
 
 
 def _targets(trail: Trail) -> list[str]:
