@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_a_call_that_torch_refuses_for_its_shapes_gets_torchs_own_error(call):
 @pytest.mark.parametrize(
     ("classes", "ignored", "words"),
     [
-        (5, 0, ["has 5 classes", "allowed 0 to 4."]),
+        (5, 0, ["has 5 classes", "allowed 0 to 4(?!,)"]),
         (1, -100, ["has 1 class\n", "allowed 0, or -100"]),
     ],
 )
@@ -112,4 +113,4 @@ def test_the_allowed_values_read_plainly(classes, ignored, words):
     scores, labels = torch.ones(2, classes).cuda(), torch.tensor([0, 7]).cuda()
     with pytest.raises(saferepr.BadOperandError) as caught:
         torch.nn.functional.nll_loss(scores, labels, ignore_index=ignored)
-    assert all(each in str(caught.value.diagnosis) for each in words)
+    assert all(re.search(each, str(caught.value.diagnosis)) for each in words)
