@@ -163,7 +163,7 @@ def test_a_replay_stops_before_the_culprit_in_a_loop_that_can_break(programs):
     programs.run(script)
     shown = programs.python("-m", "saferepr", "replay", "--pdb", programs.fault_file, stdin="q\n")
     assert f"({marked(script)[1]})<module>()\n-> row = " in shown.out
-    assert shown.out.count("IndexError") == shown.out.split("(Pdb)")[0].count("IndexError") == 1
+    assert "has ended with IndexError" not in shown.err
 
 
 LUCKY = {
