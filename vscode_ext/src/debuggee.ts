@@ -23,6 +23,7 @@ const ASSIGNING = ["setVariable", "setExpression"];
 
 const started = new vscode.EventEmitter<Debuggee>();
 const stopped = new vscode.EventEmitter<Debuggee>();
+const resumed = new vscode.EventEmitter<Debuggee>();
 const changed = new vscode.EventEmitter<Debuggee>();
 const ended = new vscode.EventEmitter<Debuggee>();
 
@@ -30,6 +31,7 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   static readonly byId = new Map<string, Debuggee>();
   static readonly onStart = started.event;
   static readonly onStop = stopped.event;
+  static readonly onResume = resumed.event;
   /** Fires when the user has run code in the console, or set a variable. */
   static readonly onChange = changed.event;
   static readonly onEnd = ended.event;
@@ -66,7 +68,10 @@ export class Debuggee implements vscode.DebugAdapterTracker {
   onWillReceiveMessage({ seq, command, arguments: details }: Message): void {
     if (details?.context === "repl" || ASSIGNING.includes(command ?? ""))
       this.changingRequests.add(seq);
-    if (RESUMING.includes(command ?? "")) this.stoppedThread = undefined;
+    if (RESUMING.includes(command ?? "")) {
+      this.stoppedThread = undefined;
+      resumed.fire(this);
+    }
     if (command === "terminate" || command === "disconnect") {
       this.willRestart ||= details?.restart ?? false;
     }

@@ -26,8 +26,17 @@ async function cycleTo(debuggee: Debuggee): Promise<void> {
   }
 }
 
+function steppingReplay(): Debuggee | undefined {
+  return [...Debuggee.byId.values()].find((each) => each.isReplay && each.isOnItsWay);
+}
+
+/** The step keys do nothing while a replay steps, since they could reach the program and end it. */
+export function guardStepKeys(): void {
+  void vscode.commands.executeCommand("setContext", "saferepr.isStepping", !!steppingReplay());
+}
+
 /** VS Code hands the toolbar to the paused program whenever a step of its replay takes a while. */
 export async function keepReplayInFront(): Promise<void> {
-  const stepping = [...Debuggee.byId.values()].find((each) => each.isReplay && each.isOnItsWay);
+  const stepping = steppingReplay();
   if (stepping && !isSwitching) await bringToFront(stepping);
 }
