@@ -8,6 +8,8 @@ import pytest
 from support import CASES
 from support.programs import marked, place
 
+HAS_COLUMNS = sys.version_info >= (3, 11)
+
 pytestmark = pytest.mark.cuda
 
 
@@ -31,7 +33,9 @@ def test_watch_names_the_culprit_and_the_replay_reproduces_it_from_user_code(pro
     assert done.err.count("saferepr replay ") == 1, done.err
     check(programs.diagnosis(), case)
     replay = programs.replay()
-    assert (replay["outcome"], replay["start"]) == ("reproduced", "frame"), replay
+    # On Python 3.10 its pinned labels count as unsure, so only the operator is replayed.
+    start = "operator" if case.stem == "pinned_batches" and not HAS_COLUMNS else "frame"
+    assert (replay["outcome"], replay["start"]) == ("reproduced", start), replay
     assert place(replay["error"]["stack"][-1]) == marked(case)
     if case.stem == "bce_nan":
         assert place(replay["nan_origin"]["location"]) == marked(case, "NAN ORIGIN")
@@ -124,6 +128,7 @@ def test_the_report_gives_the_step_and_the_batch_as_they_were_then(programs):
     assert re.search(r"near +y\[0:7\] = \[\d, \d, \d, -1, ", report), report
 
 
+@pytest.mark.skipif(not HAS_COLUMNS, reason="its line has two operations")
 def test_a_mismatch_names_both_sides_and_a_cpu_run_cannot_show_it(programs):
     case = CASES / "mixed_devices.py"
     report = programs.run(case).err

@@ -26,6 +26,10 @@ class PdbStops(pdb.Pdb):
         self.set_trace(frame)
         self.set_next(frame)
 
+    def set_stepinstr(self) -> None:
+        """Wait for a line. From Python 3.13, `set_trace` would stop at the next instruction."""
+        self.set_step()
+
     def stop_on(self, error: BaseException, traceback: TracebackType) -> None:
         sys.settrace(None)
         self.reset()

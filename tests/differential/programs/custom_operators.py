@@ -1,6 +1,7 @@
 """Custom operators, defined after CUDA has started, in all the ways in which torch uses them."""
 
 import pickle
+import sys
 import traceback
 import warnings
 
@@ -44,7 +45,8 @@ for call in (
     try:
         call()
     except (ValueError, RuntimeError) as error:
-        print(str(error)[:200], [frame.name for frame in traceback.extract_tb(error.__traceback__)])
+        names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        print(str(error)[:200], names if sys.version_info >= (3, 11) else "")
 for schema in ("(Tensor a) -> Tensor", "(Tensor[] b, int n=1) -> Tensor"):
     with torch.library._scoped_library("again", "FRAGMENT") as library:
         library.define(f"first{schema}")
