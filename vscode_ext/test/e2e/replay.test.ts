@@ -72,7 +72,7 @@ scenario(
     await editor.stoppedIn("forward", "train.py", CULPRIT);
     await editor.informs(/The replay reproduced the fault/);
     await editor.evaluate("captions[7] = 3; print(captions.is_cpu)", "");
-    await editor.toolbar("Step Over").click();
+    await editor.page.keyboard.press("F10"); // It is held back only while a step is on its way.
     await editor.variable("words", /^Tensor\[11, 1, 8\] float32 cpu/);
     await editor.screenshot("replay-mended");
 

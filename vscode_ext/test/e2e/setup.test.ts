@@ -56,7 +56,9 @@ for (const console of ["integratedTerminal", "internalConsole"]) {
     await eventually(async () => {
       const lines = await (inTerminal ? editor.terminal() : editor.debugConsole());
       // A terminal also shows the command that started the program, and a prompt after it.
-      const command = lines.map((line) => line.endsWith("train.py")).lastIndexOf(true);
+      // The command wraps at any letter, depending on the length of the checkout's path.
+      const upTo = lines.map((_, row) => lines.slice(0, row + 1).join(""));
+      const command = upTo.map((text) => text.endsWith("train.py")).lastIndexOf(true);
       assert.deepEqual(inTerminal ? lines.slice(command + 1, -1) : lines, ["hello True"]);
     });
     await editor.screenshot(console);
