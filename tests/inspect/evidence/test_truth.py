@@ -48,7 +48,7 @@ class Truth:
         self.memory = {tensor.memory: tensor for tensor in self.variables["<module>"]["Run"].kept}
 
     def check(self, function, name, text):
-        expected = self.variables[function][name]
+        expected = (self.variables["<module>"] | self.variables[function])[name]
         if type(expected).__name__ == "Box":
             assert DISCLAIMED in text
         else:
