@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from saferepr._base.colour import say_report
 from saferepr._base.contain import contained
@@ -12,22 +15,15 @@ from saferepr._base.places import Cells
 from saferepr._base.state import Attendants, session
 from saferepr._base.text import say
 from saferepr._base.views import plain_torch
+from saferepr._base.walking import is_a
 from saferepr._hosts.session import reporter
 from saferepr._hosts.session.keeping import keep
 from saferepr._inspect.cpu_copies.on_cpu import on_cpu
 from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Row, facts_of, report_of
+from saferepr._inspect.evidence.sources import CERTAIN, source_of
 from saferepr._inspect.picture.guilty import guilty_subject
 from saferepr._inspect.picture.still import html_of
 from saferepr._watch.device import devices
-
-_AFTER_A_FAULT: list[Row] = [
-    Row("note", "the CUDA context is dead, and only a restart of the kernel brings it back"),
-    Row(
-        "help",
-        'first keep your work, in the next cell: torch.save(model.state_dict(), "rescued.pt")',
-    ),
-    Row("help", "next time, `%load_ext saferepr` stops a bad cell before it kills the context"),
-]
 
 
 class _RunningCells:
@@ -82,7 +78,7 @@ def _after_cell(result: Any) -> None:
             return
         if diagnosis := reporter.take(error, wait=0.2):
             if devices.dead():
-                say_report(report_of(diagnosis, *_AFTER_A_FAULT, *keep(diagnosis, error)))
+                say_report(report_of(diagnosis, *_after_a_fault(), *keep(diagnosis, error)))
             elif facts_of(diagnosis).kind == "bad-operand":
                 say_report(
                     report_of(diagnosis, Row("replay", "import saferepr; saferepr.replay()"))
@@ -90,6 +86,31 @@ def _after_cell(result: Any) -> None:
             else:
                 say_report(report_of(diagnosis))
             _show_picture(diagnosis)
+
+
+def _after_a_fault() -> Iterator[Row]:
+    yield Row("note", "the CUDA context is dead, and only a restart of the kernel brings it back")
+    if saved := _worth_saving():
+        yield Row(
+            "help", f'first keep your work, in the next cell: torch.save({saved}, "rescued.pt")'
+        )
+    yield Row(
+        "help", "next time, `%load_ext saferepr` stops a bad cell before it kills the context"
+    )
+
+
+def _worth_saving() -> str | None:
+    """An expression for a model of the notebook, or else a tensor, that can be read whole."""
+    own = {name: value for name, value in _shell().user_ns.items() if not name.startswith("_")}
+    models = {n: v for n, v in own.items() if is_a(v, torch.nn.Module)}
+    candidates = {f"{n}.state_dict()": [*v.parameters(), *v.buffers()] for n, v in models.items()}
+    candidates = candidates or {n: [v] for n, v in own.items() if is_a(v, torch.Tensor)}
+    with plain_torch():
+        for expression, tensors in candidates.items():
+            sources = set(map(source_of, tensors))
+            if "rescued" in sources and sources <= set(CERTAIN):
+                return expression
+    return None
 
 
 def _show_picture(diagnosis: Diagnosis) -> None:

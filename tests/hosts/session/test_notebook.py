@@ -54,13 +54,25 @@ def test_an_error_that_surfaces_cells_later_is_traced_to_its_cell():
     assert "called from cell In[4], line 1" in text(surfaced) and "later, at cell In[6]" in text(
         surfaced
     )
-    assert "only a restart" in text(surfaced) and "torch.save(" in text(surfaced)
+    assert "only a restart" in text(surfaced) and "torch.save(x, " in text(surfaced)
     assert text(again).endswith("cells now run on CPU copies of its tensors\n3.0")
     assert "CPU copies" not in text(shown)
     assert "= [1.0, 1.0, 1.0]" in text(shown) and "never computed" in text(shown)
     assert "&lt;b&gt;bold" in report[0].data["text/html"]
     assert text(recovered) == "tensor([1., 1., 1.])"
     assert "reproduced, from the frame at cell In[3], line 2" in text(replay)
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize("can_be_read", [True, False])
+def test_saving_is_advised_only_for_a_model_that_can_be_read(monkeypatch, can_be_read):
+    monkeypatch.setenv("CUDARIG_IPC", str(int(can_be_read)))
+    _, bad = run_cells(
+        "import torch, saferepr\nsaferepr.install()\nnet = torch.nn.Embedding(3, 2).cuda()",
+        "net(torch.tensor([7]).cuda()).tolist()",
+    )
+    assert "only a restart" in text(bad) and ("torch.save(" in text(bad)) == can_be_read
+    assert ("torch.save(net.state_dict(), " in text(bad)) == can_be_read
 
 
 @pytest.mark.needs("chromium")
