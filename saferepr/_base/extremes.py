@@ -34,10 +34,10 @@ class Extremes:
         return not (self.nans or self.infinities)
 
     def add(self, values: torch.Tensor) -> torch.Tensor:
-        """Takes in one more block, and returns its finite values. A finite block takes one pass."""
+        """Takes in one more block, and returns its finite values."""
         if not (values := _reducible(values.detach())).numel():
             return values
-        lowest, highest = (each.item() for each in values.aminmax())
+        lowest, highest = values.min().item(), values.max().item()
         if math.isfinite(lowest) and math.isfinite(highest):
             self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
             return values
