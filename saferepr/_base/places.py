@@ -29,6 +29,7 @@ PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 LOADED_AT = time.time()  # A source file that is newer may not be what is running.
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_COMMANDS = sysconfig.get_path("scripts")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _LAUNCHERS = (
     *(os.path.join(_STANDARD_LIBRARY, name) for name in ("bdb.py", "pdb.py")),
@@ -163,6 +164,8 @@ def _is_in_a_target_folder(file: str) -> bool:
 
 
 def _is_generated(file: str) -> bool:
+    if os.path.dirname(file) == _COMMANDS and not file.endswith(".py"):
+        return True  # pip writes such a starter for each command, such as `pytest`.
     if _WRITTEN_BY_PYG.search(file):
         return "class CollectArgs(NamedTuple):\n" in linecache.getlines(file)
     return bool(_GENERATED.search(file))

@@ -1,3 +1,6 @@
+import sysconfig
+from pathlib import Path
+
 import pytest
 
 TESTS = """
@@ -14,9 +17,9 @@ def test_after():
 def run(programs, *flags, source=TESTS, **header):
     script = programs.write(source, "test_model.py", **header)
     plugins = ["-p", "saferepr._hosts.pytest_plugin"]
-    return programs.python(
-        "-m", "pytest", *plugins, *flags, script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
-    )
+    command = Path(sysconfig.get_path("scripts"), "pytest")
+    starter = [command] if command.exists() else ["-m", "pytest"]
+    return programs.python(*starter, *plugins, *flags, script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
 @pytest.mark.cuda
@@ -24,6 +27,7 @@ def test_the_report_goes_on_the_guilty_test_and_the_run_stops(programs):
     done = run(programs, "--saferepr")
     failure = done.out.partition("_ test_guilty _")[2]
     assert "saferepr: index 7 is out of range" in failure and "saferepr replay" in failure
+    assert "called from" not in failure  # The user wrote none of the test's callers.
     assert "test_model.py::test_guilty killed the CUDA context" in done.out
     assert done.status == 1 and "1 failed, 1 passed" in done.out and "saferepr" not in done.err
 
