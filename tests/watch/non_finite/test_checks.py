@@ -22,6 +22,11 @@ def stopping():
     saferepr.install(nan=True, budget=0, save=False)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
 def linear(device="cpu", **options):
     model = nn.Linear(2, 1).to(device)
     return model, torch.optim.Adam(model.parameters(), **options), torch.ones(3, 2, device=device)
@@ -49,7 +54,6 @@ def at_zero(values):
     return (values * 0).sqrt().sum()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_bad_loss_or_gradient_stops_the_step_and_leaves_the_weights_clean(device):
     model, optimizer, x = linear(device)
     before = state_of(model)
@@ -117,10 +121,10 @@ def test_a_gradient_that_the_program_spoils_after_backward_is_not_blamed_on_back
     assert "no call of backward left it so" in report
 
 
-def test_adams_epsilon_in_float16_is_caught_after_the_step():
-    model = nn.Linear(2, 1).half()
+def test_adams_epsilon_in_float16_is_caught_after_the_step(device):
+    model = nn.Linear(2, 1).to(device, torch.float16)
     optimizer = torch.optim.Adam(model.parameters())
-    model(torch.tensor([1.0, 0.0]).half()).backward()
+    model(torch.tensor([1.0, 0.0]).to(model.weight)).backward()
     report = said(stopped_by(optimizer.step).diagnosis)
     assert "model.weight became NaN in the optimizer's step" in report
     assert "Adam.step left model.weight[0, 1] = nan" in report
@@ -243,14 +247,14 @@ def test_a_loss_that_only_its_vast_scale_makes_infinite_is_no_alarm():
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
-def test_a_scalers_overflows_are_no_alarm_until_its_scale_has_collapsed(fused):
-    model, optimizer, x = linear(fused=fused)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+def test_a_scalers_overflows_are_no_alarm_until_its_scale_has_collapsed(device, fused):
+    model, optimizer, x = linear(device, fused=fused)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**20)
 
     def train(loss_of):
         for _ in range(40):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(device, torch.float16):
                 loss = loss_of(model(x).float())
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -276,8 +280,8 @@ def test_masks_of_minus_infinity_are_no_alarm():
     assert transitions.isneginf().sum() == 4
 
 
-def test_a_huge_but_finite_gradient_is_no_alarm():
-    weight = nn.Parameter(torch.ones(100))
+def test_a_huge_but_finite_gradient_is_no_alarm(device):
+    weight = nn.Parameter(torch.ones(100, device=device))
     optimizer = torch.optim.SGD([weight], lr=1e-30)
     (weight * 1e30).sum().backward()
     optimizer.step()
