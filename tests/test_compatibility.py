@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import ROOT
 from support.debuggers import debug
+from support.programs import place
 
 import saferepr
 from saferepr._hosts import editor
@@ -21,6 +22,7 @@ from saferepr._hosts import editor
 # The first release wrote it, for an Accelerate model that holds a lock.
 EVERY_START = ROOT / "tests" / "replay" / "faultfile" / "format-1-every-start.fault"
 STORED = ROOT / "tests" / "stored"
+RELEASES = ["0.2.0", "0.3.0"]
 
 same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code is for 3.11")
 
@@ -38,32 +40,46 @@ def with_only_start(file, number):
 @pytest.mark.needs("accelerate")
 @same_python
 @pytest.mark.parametrize(("number", "kind"), [(0, "frame"), (3, "call"), (5, "operator")])
-def test_each_kind_of_start_in_a_released_fault_file_replays(programs, number, kind):
+def test_each_kind_of_start_in_the_first_releases_fault_file_replays(programs, number, kind):
     programs.fault_file.write_bytes(with_only_start(EVERY_START, number))
     replay = programs.replay()
     assert (replay["outcome"], replay["start"]) == ("reproduced", kind), replay["notes"]
     assert kind == "operator" or replay["notes"] == ["placeholders were used for: a _thread.lock"]
 
 
-def test_a_fault_file_of_the_second_release_opens_whole(programs):
-    with zipfile.ZipFile(STORED / "0.2.0.fault") as archive:
+@pytest.mark.parametrize(
+    ("name", "records", "step"), [("0.2.0", [5], 2), ("0.3.0", None, 2), ("0.3.0-nan", [2, 3], 1)]
+)
+def test_a_released_fault_file_opens_whole(programs, name, records, step):
+    with zipfile.ZipFile(file := STORED / f"{name}.fault") as archive:
         manifest = json.loads(archive.read("manifest.json"))
-    shown = programs.saferepr("show", "--json", STORED / "0.2.0.fault").json
-    assert shown["diagnosis"].items() >= manifest["diagnosis"].items()
+    shown = programs.saferepr("show", "--json", file).json
+    diagnosis = shown["diagnosis"]
+    assert diagnosis.items() >= manifest["diagnosis"].items()
     assert (shown["frames"], shown["report"]) == (manifest["frames"], manifest["report"])
-    assert shown["diagnosis"]["records"] == [5] and shown["diagnosis"]["counters"] == {"step": 2}
+    assert (diagnosis["records"], diagnosis["counters"]) == (records, {"step": step})
 
 
 @same_python
-def test_each_kind_of_start_in_a_fault_file_of_the_second_release_replays(programs):
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_kind_of_start_in_a_later_releases_fault_file_replays(programs, release):
     for number, kind in [(0, "frame"), (2, "call"), (4, "operator")]:
-        programs.fault_file.write_bytes(with_only_start(STORED / "0.2.0.fault", number))
+        programs.fault_file.write_bytes(with_only_start(STORED / f"{release}.fault", number))
         replay = programs.replay()
         assert (replay["outcome"], replay["start"]) == ("reproduced", kind), replay["notes"]
 
 
-def test_a_checkpoint_of_the_second_release_resumes_its_training():
-    saved = torch.load(STORED / "0.2.0.pt", weights_only=True)
+@same_python
+def test_a_released_fault_file_of_a_nan_replays_to_its_origin(programs):
+    shutil.copy(STORED / "0.3.0-nan.fault", programs.fault_file)
+    replay = programs.replay()
+    assert replay["outcome"] == "reproduced", replay["notes"]
+    assert place(replay["nan_origin"]["location"]) == ("diverge.py", 14)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_checkpoint_resumes_its_training(release):
+    saved = torch.load(STORED / f"{release}.pt", weights_only=True)
     assert (saved["format"], saved["counters"], saved["notes"]) == (1, {"step": 2}, [])
     program = runpy.run_path(str(STORED / "train.py"))
     trained, resumed = (program["set_up"]("cpu") for _ in range(2))

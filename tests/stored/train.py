@@ -1,6 +1,6 @@
-"""The program from which saferepr 0.2.0 (commit c86da0d) wrote the two files beside it, on the rig.
+"""The program from which each release wrote its two files here, on the rig.
 
-saferepr run --save 0.2.0.fault --checkpoint 0.2.0.pt train.py
+saferepr run --save VERSION.fault --checkpoint VERSION.pt train.py  # 0.2.0 is commit c86da0d
 """
 
 import collections
