@@ -38,7 +38,8 @@ def run_checks(answer: Answer) -> None:
     if not obstacle:
         active.build_native(in_background=False)
         reason = active.choose()
-        answer("recorder", True, f"Python, the slower one, since {reason}" if reason else "native")
+        fallback = f"Python; the faster, native one is off, since {reason}"
+        answer("recorder", True, fallback if reason else "native")
     device, simulated = sample.watched_device()
     if simulated:
         answer("device", True, "none; a simulated one tests the replay")

@@ -36,7 +36,8 @@ flock -E 75 {options} 9 2>lock.log || {{ [ $? = 75 ] || mv lock.log "$failure"; 
 rm -f recorder.so
 if "$@" -o partial.so >output.log 2>&1; then
     sha256sum <partial.so >sha256 && sync partial.so sha256 && mv partial.so recorder.so
-elif [ $? -lt 128 ]; then mv output.log "$failure"
+elif status=$?; [ $status -lt 128 ]; then
+    echo "This command ended with status $status: $*" >>output.log && mv output.log "$failure"
 fi
 """
 # The shell is orphaned at once, so that the program never has a child to wait for.
@@ -46,7 +47,7 @@ _IN_FOREGROUND = _SCRIPT.format(options="")
 # A compiler that rejects the source or a flag will do so again. A full disk or memory passes.
 _LASTING = re.compile(r":\d+: error: |error: unrecognized|could not be loaded")
 _SECONDS_REMEMBERED = 24 * 3600
-_THEN = "mend that, and run `saferepr doctor`"
+_THEN = "once that is mended, `saferepr doctor` builds it"
 
 
 class UnavailableError(Exception):
@@ -70,7 +71,8 @@ class Build:
         if not self._is_whole():
             _compiler()
             if self._failure.exists():
-                raise UnavailableError(f"its build failed, as {self._failure} tells; {_THEN}")
+                then = _THEN if self._has_failed_for_good() else "saferepr will try again"
+                raise UnavailableError(f"its build failed, as {self._failure} tells; {then}")
             state = "is damaged" if self._library.exists() else "has not been made yet"
             raise NotBuiltError(f"its build {state}; `saferepr doctor` builds it")
         spec = importlib.util.spec_from_file_location(_NAME, self._library)
@@ -148,7 +150,8 @@ def _compiler() -> list[str]:
     for header in (Path(sysconfig.get_path("include"), "Python.h"), _TORCH / "include" / "ATen"):
         if not header.exists():
             raise UnavailableError(f"it needs headers that are missing: {header}; {_THEN}")
-    return compiler
+    # The build runs in its own folder, where a relative path would mean something else.
+    return [os.path.abspath(shutil.which(compiler[0]) or compiler[0]), *compiler[1:]]
 
 
 def compiler_flags() -> list[str]:

@@ -12,7 +12,7 @@ from support import ROOT, forking
 from support.debuggers import debug, run_to_line
 from support.programs import marked, place
 
-from saferepr._watch.recorder.native.build import Build
+from saferepr._watch.recorder.native.build import Build, UnavailableError
 
 pytestmark = [pytest.mark.cuda, pytest.mark.native]
 
@@ -120,6 +120,19 @@ def test_a_build_that_failed_for_a_passing_reason_is_tried_again(machine):
     assert machine.run() == ("native", "")
 
 
+def test_a_compiler_that_fails_without_a_word_is_named_in_the_log_and_tried_again(
+    monkeypatch, machine
+):
+    (machine.folder / "fail").touch()
+    monkeypatch.setenv("CXX", "./cxx")
+    Build().run(in_background=False)
+    with pytest.raises(UnavailableError, match="tells; saferepr will try again"):
+        Build().load()
+    [log] = machine.folder.glob("cache/saferepr/*/failure*")
+    assert log.read_text().startswith(f"This command ended with status 1: {machine.folder}/cxx ")
+    assert len(machine.compilers()) == 1
+
+
 def test_one_nodes_failure_leaves_the_others_alone(machine, monkeypatch):
     (fail := machine.folder / "fail").write_text("marks.h:7:3: error: no such luck")
     Build().run(in_background=False)
@@ -191,7 +204,9 @@ def test_a_run_that_pays_and_cannot_be_native_says_so_once(machine):
     script = machine.programs.write(source, "own.py", "")
     said = machine.programs.saferepr("run", script, CXX="no-such-compiler").err
     assert said.count("saferepr: watching slows this program") == 1
-    assert "no-such-compiler, which is missing; mend that, and run `saferepr doctor`" in said
+    assert (
+        "no-such-compiler, which is missing; once that is mended, `saferepr doctor` builds" in said
+    )
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[:-1] + b"?"])
