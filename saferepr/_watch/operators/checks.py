@@ -108,9 +108,10 @@ def each_within_its_dimension(argument: str) -> Check:
         for dimension, place in checked.items():
             size = shape[dimension]
             label = argument if len(checked) == 1 else f"{argument}[{place}]"
-            wording = f"index {{value}} is out of range for dimension {dimension}, of size {size}"
+            wording = f"index {{value}} is out of range for {{dimension}} of size {size}"
+            allowed = Allowed(-size, size - 1)
             yield Requirement(
-                label, indices[place], Allowed(-size, size - 1), wording, is_index=True
+                label, indices[place], allowed, wording, is_index=True, dimension=dimension
             )
 
     return Check(argument, requirements)

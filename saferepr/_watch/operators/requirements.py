@@ -46,12 +46,14 @@ class Breach:
     count: int
     allowed: Allowed | None
 
-    def headline(self, subject: str) -> str:
+    def headline(self, subject: str, numbers_dimension: bool = True) -> str:
         value = "NaN" if math.isnan(self.value) else f"{self.value:.8g}"
+        dimension = self.requirement.dimension
         return self.requirement.wording.format(
             value=self.value if isinstance(self.value, int) else value,
             subject=subject,
             operand=self.requirement.operand,
+            dimension=f"dimension {dimension}," if numbers_dimension else "a dimension",
             allowed=self.allowed,
             limit=self.allowed.max if self.allowed else None,
         )
@@ -67,6 +69,7 @@ class Requirement:
     wording: str = "{subject} got {value} in {operand}, which must be {allowed}"
     finite: bool = False
     is_index: bool = False
+    dimension: int | None = field(default=None, kw_only=True)
 
     def with_values(self, load: Callable[[Any], torch.Tensor]) -> Requirement:
         """The same, with any other operand that it depends on loaded."""

@@ -173,3 +173,29 @@ def test_the_indexed_tensor_is_spelled_as_the_line_spells_it():
     with pytest.raises(saferepr.BadOperandError) as caught:
         graph.x[nodes]
     assert "indexed   graph.x, float32[3]" in str(caught.value.diagnosis)
+
+
+WHOLE, VIEW = "logits, float32[4, 6, 10]", "a view of logits, float32"
+SUBSCRIPTS = [
+    (lambda logits, ids, t, at: logits[:, :, ids], "dimension 2,", WHOLE),
+    (lambda logits, ids, t, at: logits[..., ids + 0], "dimension 2,", WHOLE),
+    (lambda logits, ids, t, at: logits[1:, :, ids], "dimension 2,", f"{VIEW}[3, 6, 10]"),
+    (lambda logits, ids, t, at: logits[:, -1, ids], "a dimension", f"{VIEW}[4, 10]"),
+    (lambda logits, ids, t, at: logits[:, t, ids], "a dimension", f"{VIEW}[4, 10]"),
+    (lambda logits, ids, t, at: logits[:, t + 1, ids], "a dimension", f"{VIEW}[4, 10]"),
+    (lambda logits, ids, t, at: logits[t, ids * 0, ids], "a dimension", f"{VIEW}[6, 10]"),
+    (lambda logits, ids, t, at: logits[None, ..., ids], "a dimension", f"{VIEW}[1, 4, 6, 10]"),
+    (lambda logits, ids, t, at: logits[at], "a dimension", f"{VIEW}[10]"),
+]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it needs columns")
+def test_a_view_that_a_subscript_makes_first_never_passes_for_the_indexed_tensor():
+    saferepr.install("guard", save=False)
+    logits, ids = torch.ones(4, 6, 10).cuda(), torch.tensor([1, 77]).cuda()
+    for look_up, dimension, indexed in SUBSCRIPTS:
+        with pytest.raises(saferepr.BadOperandError) as caught:
+            look_up(logits, ids, 0, (0, 0, ids))
+        report = str(caught.value.diagnosis)
+        assert f"index 77 is out of range for {dimension} of size 10" in report
+        assert f"indexed   {indexed}" in report

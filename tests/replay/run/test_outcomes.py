@@ -166,12 +166,13 @@ def test_a_watched_call_in_a_graph_is_placed_at_the_call_of_the_compiled_functio
     script = programs.write("""
         @torch.compile(backend="eager")
         def look(table, ids):
-            ids = ids + 1
-            return table[ids]
+            return table[ids] + 1
 
         look(torch.ones(4).cuda(), torch.tensor([9]).cuda()).item()  # CULPRIT
     """)
-    assert "it ran inside compiled code" in programs.run(script).err
+    report = programs.run(script).err
+    assert "it ran inside compiled code" in report and "GraphModule" not in report
+    assert "ids[0] (in look) = 9" in report
     assert place(programs.diagnosis()["user"]) == marked(script)
 
 

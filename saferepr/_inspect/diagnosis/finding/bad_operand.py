@@ -60,6 +60,7 @@ def diagnose_culprit(
     function = function or wording.function_named_on(stack[-1] if stack else None, operator)
     found, hint = findings_about(culprit, Frames(scopes, present), modules), None
     variable, records = found.variable, found.records
+    keeps_dimensions = found.operands.keeps_dimensions
     indexed = None if function == "one_hot" else found.indexed
     rows = [Row("module", title)] if title and not is_table and title != function else []
     with contained("the report's variables"), plain_torch():
@@ -76,7 +77,7 @@ def diagnose_culprit(
             breach=breach,
             operand_words=_words_in(variable.suspect.name if variable else "", found.operands.bad),
             indexed_words=_words_in((module or "").rpartition(".")[2], found.operands.indexed),
-            indexed_shape=indexed.shape if indexed else (),
+            indexed_shape=indexed.shape if indexed and keeps_dimensions else (),
             callers=[at.function for at in stack],
             is_in_library=not (stack and stack[-1].is_users),
             is_recomputed=call.backward and call.stack.in_checkpoint,
@@ -106,7 +107,7 @@ def diagnose_culprit(
         counters=counters_in(scopes) or None,
         kernel=kernel_name(culprit.graph) if culprit.graph else None,
     )
-    headline = breach.headline(title if title and is_table else function)
+    headline = breach.headline(title if title and is_table else function, keeps_dimensions)
     return Diagnosis(headline, facts, wording.excerpt_of(scopes, user), rows, culprit, variable)
 
 

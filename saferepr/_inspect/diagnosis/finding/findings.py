@@ -46,7 +46,7 @@ def findings_about(culprit: Culprit, frames: Frames, modules: list[ModuleCall]) 
     found, breach, lineage, weights = Findings(), culprit.breach, None, Weights()
     requirement, operator = breach.requirement, culprit.call.operator.rule.name
     with contained("reading the source"):
-        found.operands = operands_at(frames, operator, requirement.operand, modules)
+        found.operands = operands_at(frames, culprit.call, requirement.operand, modules)
         lineage = lineage_of_operand(frames, found.operands, modules, requirement.is_index)
     with contained("the report's variables"), plain_torch():
         found.suspects = list(suspects_by_frame(frames, modules))
@@ -111,4 +111,6 @@ def _name_of(
             view = _view_of(tensor)
             if view and replace(view, requires_grad=indexed.requires_grad) == indexed:
                 return name
+    if operands.indexed and not operands.is_whole:
+        return f"a view of {ast.unparse(operands.indexed)}"
     return text

@@ -41,7 +41,9 @@ def suspects_by_frame(frames: Frames, modules: list[ModuleCall]) -> Iterator[lis
     for depth in depths[:_MOST_FRAMES]:
         noted = {name: v for name, v in frames.scopes[depth].variables.items() if is_data(v)}
         if places[depth].in_graph:  # Any of its variables may have gone into the graph.
-            yield [replace(each, qualifier="") for each in _suspects(frames, depth, noted, True)]
+            inputs = _suspects(frames, depth, noted, is_on_the_line=True)
+            # Only Inductor's graphs lead back to a line inside the compiled function.
+            yield inputs if frames.user < depth else [replace(s, qualifier="") for s in inputs]
             continue
         named = _suspects(frames, depth, named_at(places[depth], frames.variables(depth)), True)
         others = _suspects(frames, depth, noted, is_on_the_line=False)

@@ -13,7 +13,8 @@ from saferepr._base.source_code import expression_at, is_path, name_called
 from saferepr._base.walking import is_a
 from saferepr._inspect.diagnosis.flow.lineage import Draw, Lineage, lineage_of
 from saferepr._inspect.diagnosis.names import Frames, follow, is_data, named_in
-from saferepr._inspect.evidence.recall import ModuleCall
+from saferepr._inspect.evidence.recall import ModuleCall, arguments_of, plain
+from saferepr._watch.recorder.call import Call
 
 _LOSS = ("input", "target")
 _ALONG_A_DIMENSION = ("indexed", "dim", "index")
@@ -37,11 +38,15 @@ class Operands:
 
     bad: ast.expr | None = None
     indexed: ast.expr | None = None
-    is_whole: bool = True  # Torch first applies an integer or a slice that stands beside an index.
+    # Torch first applies an integer, a None or a slice that stands beside an index. The operator
+    # then gets a view, whose dimensions only a slice leaves with their numbers.
+    is_whole: bool = True
+    keeps_dimensions: bool = True
 
 
-def operands_at(frames: Frames, operator: str, operand: str, modules: list[ModuleCall]) -> Operands:
+def operands_at(frames: Frames, call: Call, operand: str, modules: list[ModuleCall]) -> Operands:
     """The operands in the innermost line. `operand` is the rule's name for the bad one."""
+    operator = call.operator.rule.name
     if not frames.scopes or (node := expression_at(frames.scopes[-1].location)) is None:
         return Operands()
     # Without columns, or in an assignment to an element, the statement may have one part that fits.
@@ -51,21 +56,36 @@ def operands_at(frames: Frames, operator: str, operand: str, modules: list[Modul
     fitting = [each for each in parts if isinstance(each, kind)]
     if operator == "index_put":
         fitting = [each for each in fitting if isinstance(getattr(each, "ctx", None), ast.Store)]
-    found = [each for part in fitting if (each := _operands_of(part, frames, operand, modules)).bad]
+    readings = (
+        _of_subscript(part, frames, operand, call)
+        if isinstance(part, ast.Subscript)
+        else _of_call(part, frames, operand, modules)
+        for part in fitting
+    )
+    found = [each for each in readings if each.bad]
     return found[0] if len(found) == 1 else Operands()
 
 
-def _operands_of(
-    node: ast.AST, frames: Frames, operand: str, modules: list[ModuleCall]
-) -> Operands:
-    if isinstance(node, ast.Subscript):
-        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
-        is_whole = all(
-            not isinstance(p, (ast.Constant, ast.UnaryOp, ast.Slice))
-            or ast.unparse(p) in (":", "...")
-            for p in parts
-        )
-        return Operands(_index_in(node.slice, operand), node.value, is_whole)
+def _of_subscript(node: ast.Subscript, frames: Frames, operand: str, call: Call) -> Operands:
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    narrowing = [part for part in parts if ast.unparse(part) not in (":", "...")]
+    indices = [part for part in narrowing if not isinstance(part, ast.Slice)]
+    # The text does not show whether `t` is an integer, but the operator got only the tensors.
+    tensors = sum(index is not None for index in arguments_of(call)["indices"])
+    keeps_dimensions = len(indices) == tensors and all(_may_be_one(i, frames) for i in indices)
+    bad = _index_in(node.slice, operand) if keeps_dimensions else node.slice
+    return Operands(bad, node.value, keeps_dimensions and indices == narrowing, keeps_dimensions)
+
+
+def _may_be_one(index: ast.expr, frames: Frames) -> bool:
+    """Whether a part of a subscript may be one index tensor, and not a tuple of parts or a bool."""
+    if not is_path(index):
+        return not isinstance(index, (ast.Constant, ast.Starred))
+    followed = follow(index, frames.variables(len(frames.scopes) - 1))
+    return not (followed.is_whole and is_a(plain(followed.value), tuple, bool))
+
+
+def _of_call(node: ast.AST, frames: Frames, operand: str, modules: list[ModuleCall]) -> Operands:
     if not isinstance(node, ast.Call) or any(isinstance(a, ast.Starred) for a in node.args):
         return Operands()
     parameters, arguments = _signature_of(node, frames, modules[-1].module if modules else None)
@@ -110,7 +130,7 @@ def _index_in(index: ast.expr, operand: str) -> ast.expr:
     """The part of `x[rows, columns]` that an operand such as `indices[1]` is, or else both."""
     parts = index.elts if isinstance(index, ast.Tuple) else []
     place = operand.partition("[")[2].rstrip("]")
-    is_plain = not any(isinstance(part, (ast.Constant, ast.UnaryOp, ast.Starred)) for part in parts)
+    is_plain = "..." not in map(ast.unparse, parts)
     return parts[int(place)] if is_plain and place.isdigit() and int(place) < len(parts) else index
 
 

@@ -62,7 +62,7 @@ def function_named_on(location: Location | None, operator: str) -> str:
 
 def module_names(modules: list[ModuleCall]) -> tuple[str | None, str | None]:
     """The innermost module's path, and the same behind the outermost's class."""
-    if not modules:
+    if not modules or isinstance(modules[0].module, torch.fx.GraphModule):  # A compiler made it.
         return None, None
     outer, inner = (_torch.without_wrappers(call.module) for call in (modules[0], modules[-1]))
     path = next((name for name, module in outer.named_modules() if module is inner), None)
