@@ -134,6 +134,8 @@ def test_a_mismatch_names_both_sides_and_a_cpu_run_cannot_show_it(programs):
     report = programs.run(case).err
     assert "saferepr: targets is on cpu, but positive is on cuda:0" in report
     assert "move one to the other's device" in report
+    assert "saferepr show" in report and "saferepr replay" not in report
+    assert "saferepr replay" not in programs.saferepr("show", programs.fault_file).out
     check(programs.diagnosis(), case)
     replay = programs.replay()
     assert (

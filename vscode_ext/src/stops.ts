@@ -60,12 +60,13 @@ async function show(debuggee: Debuggee, status: Status): Promise<void> {
 }
 
 function announce(debuggee: Debuggee, status: Status, culprit: Mark | undefined): void {
+  const kind = status.diagnosis?.kind ?? "";
   const buttons: Buttons = {
     ...(culprit && { "Go to culprit": () => goTo(culpritOf(debuggee.session.id)) }),
-    ...(status.diagnosis?.kind !== "out-of-memory" && {
+    ...(!["device-mismatch", "out-of-memory"].includes(kind) && {
       "Replay on CPU": async () => replayFrame(await selectionIn(debuggee)),
     }),
-    ...(["bad-operand", "non-finite"].includes(status.diagnosis?.kind ?? "") && {
+    ...(["bad-operand", "non-finite"].includes(kind) && {
       "View Tensor": () => showPicture(debuggee, ""),
     }),
     Report: () => showText(status.report ?? ""),

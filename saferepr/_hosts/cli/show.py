@@ -8,7 +8,7 @@ import sys
 from saferepr._base.colour import coloured
 from saferepr._base.places import short_path
 from saferepr._base.text import MAY_HAVE_CHANGED, command_line, one_line, printable
-from saferepr._inspect.diagnosis.diagnosis import Row, row_lines
+from saferepr._inspect.diagnosis.diagnosis import ONLY_ON_A_GPU, Row, row_lines
 from saferepr._replay.faultfile.fault_file import FaultFile
 from saferepr._replay.faultfile.manifest import SavedFrame
 from saferepr._replay.run.project import culprit_now
@@ -29,7 +29,9 @@ def show(path: str, as_json: bool) -> int:
 
 
 def _report_of(file: FaultFile) -> str:
-    rows = [Row("replay", command_line(["saferepr", "replay", str(file.path)])), *file.last_rows]
+    rows, diagnosis = file.last_rows, file.manifest["diagnosis"]
+    if not (diagnosis and diagnosis["kind"] in ONLY_ON_A_GPU):
+        rows = [Row("replay", command_line(["saferepr", "replay", str(file.path)])), *rows]
     if report := file.manifest["report"]:
         return "\n".join([report, *row_lines(rows)])
     if isinstance(error := file.manifest.get("error"), dict):

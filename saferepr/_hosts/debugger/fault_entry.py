@@ -16,6 +16,7 @@ from saferepr._base.state import session
 from saferepr._base.text import MAY_HAVE_CHANGED, listed, size_text
 from saferepr._base.views import View, plain_torch
 from saferepr._inspect.diagnosis.diagnosis import (
+    ONLY_ON_A_GPU,
     Diagnosis,
     HolderDict,
     culprit_of,
@@ -102,7 +103,7 @@ def _facts(diagnosis: Diagnosis) -> list[Child]:
         *_holders(facts.holders or []),
         *_frames(diagnosis),
         attribute("report", Text(str(diagnosis))),
-        *([] if facts.kind == "out-of-memory" else [replay]),  # The CPU cannot show that.
+        *([] if facts.kind in ONLY_ON_A_GPU else [replay]),
     ]
 
 

@@ -15,7 +15,14 @@ from saferepr._base.storing.atomic import Writing
 from saferepr._base.text import command_line, listed, say, size_text
 from saferepr._hosts.session import crashes
 from saferepr._inspect.diagnosis import target as targets
-from saferepr._inspect.diagnosis.diagnosis import Diagnosis, Kind, Row, alarm_of, facts_of
+from saferepr._inspect.diagnosis.diagnosis import (
+    ONLY_ON_A_GPU,
+    Diagnosis,
+    Kind,
+    Row,
+    alarm_of,
+    facts_of,
+)
 from saferepr._replay.faultfile import state_folder
 from saferepr._replay.faultfile.last_rows import add_last_rows
 from saferepr._watch.device import devices
@@ -93,14 +100,15 @@ def _fault_file(
 
     chosen = session.settings.save_as
     budget = session.settings.budget if chosen else state_folder.budget_of_this_rank()
-    if diagnosis and facts_of(diagnosis).kind == "device-mismatch":
+    if (kind := facts_of(diagnosis).kind if diagnosis else None) == "device-mismatch":
         budget = min(budget, _MISMATCH_BUDGET)
     path = _for_this_rank(chosen) if chosen else state_folder.new_path()
     written.append(write_fault_file(path, target, diagnosis, budget))
     if not chosen:
         state_folder.prune()
     # The weights from before a step are gone, so what that step has done cannot be replayed.
-    command = "show" if (alarm := alarm_of(diagnosis)) and not alarm.bad_pass else "replay"
+    is_past = (alarm := alarm_of(diagnosis)) and not alarm.bad_pass
+    command = "show" if is_past or kind in ONLY_ON_A_GPU else "replay"
     return [Row(command, command_line(["saferepr", command, str(path)]))]
 
 

@@ -26,6 +26,11 @@ _MOST_LINES = 16
 Kind = Literal[
     "bad-operand", "device-mismatch", "kernel-fault", "non-finite", "out-of-memory", "unknown"
 ]
+# A replay on the CPU cannot show these kinds, so none is offered for them.
+ONLY_ON_A_GPU = {
+    "device-mismatch": "a device mismatch",
+    "out-of-memory": "that a GPU is out of memory",
+}
 
 
 class Row(NamedTuple):

@@ -19,6 +19,7 @@ from saferepr._base.places import Cells, Location, short_path
 from saferepr._base.source_code import is_in_training_loop
 from saferepr._base.state import session
 from saferepr._base.text import listed
+from saferepr._inspect.diagnosis.diagnosis import ONLY_ON_A_GPU
 from saferepr._inspect.diagnosis.target import causes, of_traceback
 from saferepr._replay.faultfile.fault_file import OPTIONS, FaultFile
 from saferepr._replay.faultfile.loading import dtype_named
@@ -42,7 +43,6 @@ from saferepr._replay.run.project import Project
 from saferepr._replay.run.result import EditVerdict, Origin, Result, unsupported
 from saferepr._replay.run.triton_bounds import interpret_kernels
 from saferepr._replay.run.verdict import (
-    ONLY_ON_A_GPU,
     finding_like_the_devices,
     may_be_the_fault,
     outcome_of,

@@ -10,7 +10,7 @@ import torch
 
 from saferepr._base.places import Location, users_location
 from saferepr._base.text import listed, one_line, size_text
-from saferepr._inspect.diagnosis.diagnosis import json_number
+from saferepr._inspect.diagnosis.diagnosis import ONLY_ON_A_GPU, json_number
 from saferepr._inspect.diagnosis.target import causes, of_traceback
 from saferepr._inspect.display.numbers import number_text
 from saferepr._replay.faultfile.loading import NotInThisTorchError
@@ -27,11 +27,6 @@ from saferepr._replay.run.triton_bounds import KernelError, TooSlowError
 # Torch has no class or code for these errors, so their texts are all that tells them apart.
 _NO_KERNEL = re.compile(r"not implemented for|Could not run '|Unsupported dtype")
 _NO_TRAINER = "is not attached to a `Trainer`"
-
-ONLY_ON_A_GPU = {
-    "device-mismatch": "a device mismatch",
-    "out-of-memory": "that a GPU is out of memory",
-}
 
 
 def _lacks_a_kernel(error: BaseException) -> bool:

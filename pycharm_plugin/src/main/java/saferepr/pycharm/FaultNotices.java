@@ -40,9 +40,9 @@ final class FaultNotices {
             String place = new File(file).getName() + ":" + line + " in " + culprit.text("function");
             Link goTo = new Link("Go to Culprit", () -> Threads.inBackground(() -> open(file, line)));
             String kind = status.object("diagnosis").text("kind");
-            // A replay on the CPU can tell nothing about the GPU's memory.
-            boolean isAboutMemory = kind.equals("out-of-memory");
-            Link[] links = isAboutMemory ? new Link[] {goTo} : new Link[] {goTo, replayLink};
+            // A replay on the CPU can tell nothing about devices or the GPU's memory.
+            boolean needsGpu = kind.equals("device-mismatch") || kind.equals("out-of-memory");
+            Link[] links = needsGpu ? new Link[] {goTo} : new Link[] {goTo, replayLink};
             notices.warn(kind.equals("non-finite") ? NAN_TITLE : TITLE, headline + "\n" + place, links);
         } else if (status.flag("late")) {
             notices.warn(TITLE, headline + "\n" + LATE);
