@@ -30,7 +30,7 @@ def show(path: str, as_json: bool) -> int:
 
 def _report_of(file: FaultFile) -> str:
     rows, diagnosis = file.last_rows, file.manifest["diagnosis"]
-    if not (diagnosis and diagnosis["kind"] in ONLY_ON_A_GPU):
+    if file.manifest["starts"] and not (diagnosis and diagnosis["kind"] in ONLY_ON_A_GPU):
         rows = [Row("replay", command_line(["saferepr", "replay", str(file.path)])), *rows]
     if report := file.manifest["report"]:
         return "\n".join([report, *row_lines(rows)])

@@ -232,3 +232,15 @@ def test_under_ddp_every_rank_stops_and_the_guilty_one_names_the_line(programs):
         assert f"[rank {rank}] the gradient of model.module.weight became NaN" in done.err, done.err
     assert done.err.count("origin    the gradient of sqrt is infinite") == 1
     assert done.err.count("it may have come from another rank") == 1 and done.status == 1
+
+
+def test_no_replay_is_offered_for_what_the_optimizers_step_did(programs):
+    source = """
+        optimizer = torch.optim.Adam([weight := nn.Parameter(torch.ones(1).half())])
+        (weight * 0).backward()
+        optimizer.step()
+    """
+    _, report = run(programs, source)
+    shown = programs.saferepr("show", programs.fault_file).out
+    assert "saferepr show" in report and "in the optimizer's step" in shown
+    assert "saferepr replay" not in report + shown
