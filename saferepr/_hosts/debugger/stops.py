@@ -54,7 +54,7 @@ class DebuggerStops:
         thread = [threading.get_ident()] if self._is_debugpy else []
         self._pydevd.set_trace_for_frame_and_parents(*thread, frame)
         if sys.version_info >= (3, 12):
-            _ask_for_line_events(frame)
+            _ask_for_step_events(frame)
 
     def stop_stepping(self) -> None:
         """End the user's step, since whatever runs after the replayed code is saferepr's."""
@@ -98,8 +98,10 @@ def _thread_info() -> Any:
 
 if sys.version_info >= (3, 12):
 
-    def _ask_for_line_events(frame: FrameType) -> None:
+    def _ask_for_step_events(frame: FrameType) -> None:
+        """PyCharm asks for them only as a frame starts. It needs the return to step off the end."""
         if sys.monitoring.get_tool(tool := sys.monitoring.DEBUGGER_ID):
             events = sys.monitoring.get_local_events(tool, frame.f_code)
-            sys.monitoring.set_local_events(tool, frame.f_code, events | sys.monitoring.events.LINE)
+            events |= sys.monitoring.events.LINE | sys.monitoring.events.PY_RETURN
+            sys.monitoring.set_local_events(tool, frame.f_code, events)
             sys.monitoring.restart_events()
