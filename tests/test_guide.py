@@ -49,8 +49,7 @@ def test_it_explains_every_row_of_a_report():
     ]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     table = GUIDE.partition("| Row |")[2].partition("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == {
-        "through",
-        "holders",
-        *re.findall(r'Row\(\s*"(\w+)"', source),
-    }
+    written_out = re.findall(r'Row\(\s*"(\w+)"', source)
+    computed = ("holders", "cpu", "show")
+    assert set(re.findall(r"`(\w+)`", table)) == {*written_out, *computed}
+    assert "`through`" in GUIDE and "`called from`" in GUIDE
